@@ -91,10 +91,10 @@ def plainly(measure):
 
 
 def fingerprinted(measure):
-    from windtunnel.launch import find_interpreter, make_job
-    from windtunnel.launch.scratch import scratch_folder
-    from windtunnel.repro.request import Horizon, Request
-    from windtunnel.repro.runner import Conditions, Runner
+    from windtunnel.diagnose.repro.request import Horizon, Request
+    from windtunnel.diagnose.repro.runner import Conditions, Runner
+    from windtunnel.runtime import find_interpreter, make_job
+    from windtunnel.runtime.scratch import scratch_folder
 
     request = Request(job=make_job([__file__, measure], None), horizon=Horizon(None, None))
     with scratch_folder() as folder:

@@ -12,7 +12,7 @@ from plot import draw
 from solver import Tree, log_errors
 from stages import Stage, leave_each_card_out, load_stages
 
-from windtunnel.timing.constants import FITTED_FILE
+from windtunnel.analysis.timing.constants import FITTED_FILE
 
 _PLOT = Path(__file__).resolve().parents[1] / "docs" / "time.svg"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stages import fit_stages, load_stages, with_twins
 
-from windtunnel.timing.constants import FITTED_FILE
+from windtunnel.analysis.timing.constants import FITTED_FILE
 
 # Forward passes and jobs each hold kernels whose constants the other fits.
 _ROUNDS = 2

@@ -8,15 +8,15 @@ from pathlib import Path
 from observations import Observation
 from record import trace_of_job, traces_of
 
-from windtunnel.hardware import find_gpu
-from windtunnel.hardware.links import Interconnect
-from windtunnel.results.time import Time
-from windtunnel.timing import estimate_time
-from windtunnel.timing.card import Card
-from windtunnel.timing.timeline import Scale, mean_step_seconds
-from windtunnel.timing.work import price_steps
-from windtunnel.trace.entries import Entry, StepEnds
-from windtunnel.trace.steps import find_steps
+from windtunnel.analysis.timing import estimate_time
+from windtunnel.analysis.timing.card import Card
+from windtunnel.analysis.timing.timeline import Scale, mean_step_seconds
+from windtunnel.analysis.timing.work import price_steps
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.hardware.links import Interconnect
+from windtunnel.core.results.time import Time
+from windtunnel.core.trace.entries import Entry, StepEnds
+from windtunnel.core.trace.steps import find_steps
 
 _PRECISIONS = {"fp32": "fp32", "tf32": "fp32", "fp16": "fp16", "fp64": "fp64", "amp_fp16": "amp"}
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import shapes
 from record import traces_of
 
-from windtunnel.hardware import find_gpu
-from windtunnel.hardware.links import parse_interconnect
-from windtunnel.timing.card import Card
-from windtunnel.timing.kernels.families import device_seconds
-from windtunnel.timing.transfers import collective_seconds
-from windtunnel.trace.entries import Collective, Entry, Launch
-from windtunnel.trace.shared import Context, Group, Kernel
+from windtunnel.analysis.timing.card import Card
+from windtunnel.analysis.timing.kernels.families import device_seconds
+from windtunnel.analysis.timing.transfers import collective_seconds
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.hardware.links import parse_interconnect
+from windtunnel.core.trace.entries import Collective, Entry, Launch
+from windtunnel.core.trace.shared import Context, Group, Kernel
 
 Row = dict[str, str]
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import find_interpreter, make_job
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.trace.entries import Alloc, Entry, Free, Sync
+from windtunnel.core.trace.file import TraceWriter, read_trace
 from windtunnel.rehearsal import OLDEST_TORCH, Setup
 from windtunnel.rehearsal.rehearse import observe
 from windtunnel.rehearsal.world import make_world
-from windtunnel.trace.entries import Alloc, Entry, Free, Sync
-from windtunnel.trace.file import TraceWriter, read_trace
+from windtunnel.runtime import find_interpreter, make_job
 
 _ROOM_FOR_ANY_BATCH_BYTES = 1 << 40
 

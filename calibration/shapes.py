@@ -2,8 +2,8 @@
 
 from math import prod
 
-from windtunnel.timing.kernels.tensors import contiguous
-from windtunnel.trace.shared import Kernel, TensorSpec
+from windtunnel.analysis.timing.kernels.tensors import contiguous
+from windtunnel.core.trace.shared import Kernel, TensorSpec
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 

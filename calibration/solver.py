@@ -10,9 +10,9 @@ import numpy as np
 from observations import Observation
 from scipy.optimize import lsq_linear
 
-from windtunnel.hardware import find_gpu
-from windtunnel.timing.card import Card
-from windtunnel.timing.constants import Constants
+from windtunnel.analysis.timing.card import Card
+from windtunnel.analysis.timing.constants import Constants
+from windtunnel.core.hardware import find_gpu
 
 Tree = dict[str, Any]
 """The constants as they are in the file. One is named by its path, such as `tiles.warp.overlap`."""

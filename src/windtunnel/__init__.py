@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from windtunnel.errors import InputError, NoVerdictError
+from windtunnel.core.errors import InputError, NoVerdictError
 
 if TYPE_CHECKING:
     from windtunnel.api import (

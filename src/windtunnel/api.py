@@ -12,15 +12,15 @@ from typing import Any, cast
 
 from windtunnel.cli import call
 from windtunnel.cli.app import repeatable_options
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
+from windtunnel.core.results.cost import CostReport
+from windtunnel.core.results.doctor import DoctorReport
+from windtunnel.core.results.oom import OomReport
+from windtunnel.core.results.plan import PlanReport
+from windtunnel.core.results.repro import ReproReport
+from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.seeds import SeedsReport
 from windtunnel.render.html import cost_page, run_page
-from windtunnel.results.cost import CostReport
-from windtunnel.results.doctor import DoctorReport
-from windtunnel.results.oom import OomReport
-from windtunnel.results.plan import PlanReport
-from windtunnel.results.repro import ReproReport
-from windtunnel.results.run import RunReport
-from windtunnel.results.seeds import SeedsReport
 
 PathLike = str | os.PathLike[str]
 

@@ -16,10 +16,10 @@ import torch._dynamo  # noqa: F401  Optimizers import it. Here it is paid for on
 
 from windtunnel.child import rehearse as task
 from windtunnel.child.script import run_script
-from windtunnel.launch import ChildRun, find_interpreter
-from windtunnel.results.guard import GuardReport
+from windtunnel.core.results.guard import GuardReport
+from windtunnel.runtime import ChildRun, find_interpreter
 
-for name in ("adapters", "changes.install", "distributed.install", "observations.usage", "virtual.install"):
+for name in ("adapters", "changes.install", "distributed.install", "observations.usage", "gpu.install"):
     importlib.import_module(f"windtunnel.child.{name}")
 
 reports = {}

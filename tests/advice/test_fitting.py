@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from windtunnel.plan.fixes import with_options
-from windtunnel.results.common import Finding
+from windtunnel.core.results.common import Finding
+from windtunnel.rehearsal.plan.fixes import with_options
 
 MODEL = """\
 import torch

@@ -2,7 +2,7 @@
 
 import pytest
 
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.policy import Policy, read_policy
 
 FP32 = """

@@ -3,16 +3,16 @@
 import pytest
 from msgspec.structs import asdict
 
-from windtunnel.advice import Subject, advise
-from windtunnel.advice.edits import dense
-from windtunnel.cost.pricing import PriceBook
-from windtunnel.hardware import find_gpu
-from windtunnel.hardware.gpu import CalibratedGpu
-from windtunnel.memory import assess_memory
-from windtunnel.timing import estimate_time
-from windtunnel.trace.entries import Alloc, BackwardBegins, Collective, Launch, Outside, StepEnds
-from windtunnel.trace.shared import Context, Frame, Group, Kernel
-from windtunnel.trace.steps import find_steps
+from windtunnel.analysis.advice import Subject, advise
+from windtunnel.analysis.advice.edits import dense
+from windtunnel.analysis.cost.pricing import PriceBook
+from windtunnel.analysis.memory import assess_memory
+from windtunnel.analysis.timing import estimate_time
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.hardware.gpu import CalibratedGpu
+from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, Launch, Outside, StepEnds
+from windtunnel.core.trace.shared import Context, Frame, Group, Kernel
+from windtunnel.core.trace.steps import find_steps
 
 H100 = find_gpu("h100")
 LISTED = PriceBook()

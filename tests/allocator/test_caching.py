@@ -1,7 +1,7 @@
 import pytest
 
-from windtunnel.allocator import CachingAllocator, OutOfMemory, Settings, falling_addresses
-from windtunnel.allocator.settings import MIB
+from windtunnel.core.allocator import CachingAllocator, OutOfMemory, Settings, falling_addresses
+from windtunnel.core.allocator.settings import MIB
 
 
 def make(settings="", limit_mib=None, **options):

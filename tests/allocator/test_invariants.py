@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.allocator import CachingAllocator, OutOfMemory, Settings
-from windtunnel.allocator.settings import MIB
+from windtunnel.core.allocator import CachingAllocator, OutOfMemory, Settings
+from windtunnel.core.allocator.settings import MIB
 
 LIMIT = 400 * MIB
 SETTINGS = [

@@ -5,8 +5,8 @@ import gzip
 
 import pytest
 
-from windtunnel.allocator import CachingAllocator, OutOfMemory, Settings, falling_addresses
-from windtunnel.allocator.settings import MIB
+from windtunnel.core.allocator import CachingAllocator, OutOfMemory, Settings, falling_addresses
+from windtunnel.core.allocator.settings import MIB
 
 PLAIN = [1, 2, 3, 4, *range(7, 17)]
 EXPANDABLE = [5, 6]

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.allocator import Settings, settings_text
-from windtunnel.allocator.settings import MIB
+from windtunnel.core.allocator import Settings, settings_text
+from windtunnel.core.allocator.settings import MIB
 
 
 @pytest.mark.parametrize(

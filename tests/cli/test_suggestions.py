@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
-from windtunnel.launch import Job
 from windtunnel.rehearsal.fit.option import likely_batch_option
+from windtunnel.runtime import Job
 
 SOURCE = """
     import argparse, torch

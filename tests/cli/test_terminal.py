@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from windtunnel.cli.app import NAMES, program_for, read_command_line
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
 
 PROGRAM = str(Path(sys.executable).with_name("windtunnel"))
 BUDGET = ["cost", "--params", "70B", "--tokens", "2T", "--gpus", "256"]

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import Job, find_interpreter
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.trace.entries import Launch, Note
 from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.rehearse import observe
-from windtunnel.trace.entries import Launch, Note
+from windtunnel.runtime import Job, find_interpreter
 
 
 class Run:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from windtunnel.trace.entries import Guess
+from windtunnel.core.trace.entries import Guess
 
 
 @pytest.fixture(scope="module")

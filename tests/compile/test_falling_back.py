@@ -1,8 +1,8 @@
+from windtunnel.core.trace.entries import End, Note
+from windtunnel.core.trace.shared import Frame
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.rehearse import report_on
 from windtunnel.rehearsal.report.compiled import compile_failure, compile_findings
-from windtunnel.trace.entries import End, Note
-from windtunnel.trace.shared import Frame
 
 SCRIPT = Frame("train.py", 7, "<module>", True, None)
 COMPILED = Frame("/site-packages/torch/_dynamo/eval_frame.py", 1, "compile_wrapper", False, SCRIPT)

@@ -1,7 +1,7 @@
 import pytest
 
+from windtunnel.core.trace.entries import Collective, Launch, Note
 from windtunnel.rehearsal.world import World
-from windtunnel.trace.entries import Collective, Launch, Note
 
 pytestmark = pytest.mark.heavy
 

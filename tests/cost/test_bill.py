@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from windtunnel.cost import Terms, WholeLength, cost_of_steps
-from windtunnel.cost.bill import make_bill
-from windtunnel.cost.pricing import PriceBook
-from windtunnel.cost.reading import read_failures
-from windtunnel.cost.restarts import best_interval_seconds, expected_seconds
-from windtunnel.cost.terms import Charge, Delay, Extras
-from windtunnel.hardware import find_gpu
-from windtunnel.results.time import Time
+from windtunnel.analysis.cost import Terms, WholeLength, cost_of_steps
+from windtunnel.analysis.cost.bill import make_bill
+from windtunnel.analysis.cost.pricing import PriceBook
+from windtunnel.analysis.cost.reading import read_failures
+from windtunnel.analysis.cost.restarts import best_interval_seconds, expected_seconds
+from windtunnel.analysis.cost.terms import Charge, Delay, Extras
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.time import Time
 
 HOUR = 3600
 

@@ -7,9 +7,12 @@ import msgspec
 import pytest
 from pytest import approx
 
-from windtunnel.cost import Length, Terms
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import Job, find_interpreter
+from windtunnel.analysis.cost import Length, Terms
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.common import Status
+from windtunnel.core.results.fit import Fit
+from windtunnel.core.trace.entries import Alloc, Fact
+from windtunnel.core.trace.shared import Frame
 from windtunnel.rehearsal import OLDEST_TORCH, Setup
 from windtunnel.rehearsal.compare.batch import BatchChoice
 from windtunnel.rehearsal.compare.carry import carry
@@ -20,10 +23,7 @@ from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import observe, report_on
 from windtunnel.render.compare import show_comparison
 from windtunnel.render.terminal import make_console
-from windtunnel.results.common import Status
-from windtunnel.results.fit import Fit
-from windtunnel.trace.entries import Alloc, Fact
-from windtunnel.trace.shared import Frame
+from windtunnel.runtime import Job, find_interpreter
 
 # About 27 GiB at the default batch. The sum over rows takes a buffer sized by the SM count.
 SOURCE = """

@@ -2,13 +2,13 @@ import textwrap
 
 import pytest
 
-from windtunnel.cost import Length
+from windtunnel.analysis.cost import Length
+from windtunnel.core.results.time import Time
+from windtunnel.core.trace.entries import Collective, End, StepEnds
+from windtunnel.core.trace.length import Batch, PlannedSteps, Schedule
+from windtunnel.core.trace.shared import Context, Group
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.length import UnknownLengthError, find_length
-from windtunnel.results.time import Time
-from windtunnel.trace.entries import Collective, End, StepEnds
-from windtunnel.trace.length import Batch, PlannedSteps, Schedule
-from windtunnel.trace.shared import Context, Group
 
 TRAIN, EVALUATION = Batch(0, 101), Batch(1, 5000)
 

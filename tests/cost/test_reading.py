@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.errors import InputError
-from windtunnel.quantities.counts import (
+from windtunnel.core.errors import InputError
+from windtunnel.core.units.counts import (
     format_count,
     parse_amount,
     parse_count,
@@ -15,7 +15,7 @@ from windtunnel.quantities.counts import (
     parse_span,
     parse_tflops,
 )
-from windtunnel.quantities.money import format_money, parse_hourly_price, parse_money
+from windtunnel.core.units.money import format_money, parse_hourly_price, parse_money
 
 DAY = 86400
 

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from windtunnel.trace.entries import Collective, Free, Outside, RecordStream, StreamEvent, Sync
+from windtunnel.core.trace.entries import Collective, Free, Outside, RecordStream, StreamEvent, Sync
 
 MIB = 1 << 20
 

@@ -1,6 +1,6 @@
 import pytest
 
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.launchers.command import read_command
 
 

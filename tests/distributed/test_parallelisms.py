@@ -11,8 +11,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from windtunnel.child.distributed import shortcuts
+from windtunnel.core.trace.entries import Alloc, Collective, Launch, StreamEvent
 from windtunnel.rehearsal.world import make_world
-from windtunnel.trace.entries import Alloc, Collective, Launch, StreamEvent
 
 WIDTH, BATCH = 512, 4
 BLOCK_BYTES = 2 * WIDTH * WIDTH * 4

@@ -2,15 +2,15 @@
 
 import pytest
 
-from windtunnel.errors import NoVerdictError
-from windtunnel.hardware import find_gpu
-from windtunnel.memory import assess_memory
+from windtunnel.analysis.memory import assess_memory
+from windtunnel.core.errors import NoVerdictError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.trace.entries import Alloc, Collective, End, Letter, Outside, StepEnds
+from windtunnel.core.trace.shared import Context, Group
 from windtunnel.rehearsal import Setup, peers
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.ranks import describe_ranks, world_findings
 from windtunnel.rehearsal.world import make_world
-from windtunnel.trace.entries import Alloc, Collective, End, Letter, Outside, StepEnds
-from windtunnel.trace.shared import Context, Group
 
 HERE = Context(0, "forward", "", None)
 EVERYONE = Group(list(range(8)), 8)

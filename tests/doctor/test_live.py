@@ -13,9 +13,9 @@ import psutil
 import pynvml
 import pytest
 
-from windtunnel.doctor.live import machine
-from windtunnel.doctor.live.probing import Probed, run_probes
-from windtunnel.results.doctor import Probe
+from windtunnel.core.results.doctor import Probe
+from windtunnel.diagnose.doctor.live import machine
+from windtunnel.diagnose.doctor.live.probing import Probed, run_probes
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH = 3, 4, 6, 9, 15, 18
 UNKNOWN = 999

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.doctor.diagnosis import report_on
-from windtunnel.doctor.inference import fill_in
-from windtunnel.doctor.paste import read_paste
-from windtunnel.doctor.planned import Choices, apply_choices
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
+from windtunnel.diagnose.doctor.diagnosis import report_on
+from windtunnel.diagnose.doctor.inference import fill_in
+from windtunnel.diagnose.doctor.paste import read_paste
+from windtunnel.diagnose.doctor.planned import Choices, apply_choices
 
 PREFIXES = [
     "> ",

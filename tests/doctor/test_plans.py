@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.doctor import tables
-from windtunnel.doctor.architecture import device_named
-from windtunnel.hardware import all_gpus
+from windtunnel.core.hardware import all_gpus
+from windtunnel.diagnose.doctor import tables
+from windtunnel.diagnose.doctor.architecture import device_named
 
 INDEX = "https://download.pytorch.org/whl"
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from windtunnel.child.host.tally import PinnedPool
-from windtunnel.launch import ChildRun
+from windtunnel.core.results.guard import GuardReport
+from windtunnel.core.trace.entries import StepEnds
+from windtunnel.core.trace.host import HostUse, Saved, TrainingState
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.host import assess_host
 from windtunnel.rehearsal.world import make_world
 from windtunnel.render.host import describe_host
-from windtunnel.results.guard import GuardReport
-from windtunnel.trace.entries import StepEnds
-from windtunnel.trace.host import HostUse, Saved, TrainingState
+from windtunnel.runtime import ChildRun
 
 MIB, GIB = 1 << 20, 1 << 30
 STEP = StepEnds("optimizer")

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.fit.option import find_varied
 
 

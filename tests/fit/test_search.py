@@ -7,11 +7,13 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from windtunnel.allocator import CachingAllocator, OutOfMemory, Settings
-from windtunnel.errors import NoVerdictError
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import ChildRun, Interpreter, Job
-from windtunnel.memory import CONTEXT_BYTES, usable_bytes
+from windtunnel.analysis.memory import CONTEXT_BYTES, usable_bytes
+from windtunnel.core.allocator import CachingAllocator, OutOfMemory, Settings
+from windtunnel.core.errors import NoVerdictError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.guard import GuardReport
+from windtunnel.core.trace.entries import Alloc, End, Free, StepEnds
+from windtunnel.core.trace.shared import Context
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.fit.findings import fit_findings
@@ -20,9 +22,7 @@ from windtunnel.rehearsal.full_card import positions_with
 from windtunnel.rehearsal.rehearse import Rehearsed
 from windtunnel.render.fit import show_fit
 from windtunnel.render.terminal import make_console
-from windtunnel.results.guard import GuardReport
-from windtunnel.trace.entries import Alloc, End, Free, StepEnds
-from windtunnel.trace.shared import Context
+from windtunnel.runtime import ChildRun, Interpreter, Job
 
 MIB, GIB = 1 << 20, 1 << 30
 GPU = find_gpu("l4")

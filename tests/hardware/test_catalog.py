@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from windtunnel.errors import InputError
-from windtunnel.hardware import PRECISIONS, all_gpus, find_gpu, mig_slices, short_names
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import PRECISIONS, all_gpus, find_gpu, mig_slices, short_names
 
 EVERY_GPU = [gpu for card in all_gpus() for gpu in (card, *mig_slices(card))]
 

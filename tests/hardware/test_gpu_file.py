@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.errors import InputError
-from windtunnel.hardware import load_gpu_file
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import load_gpu_file
 
 CARD = {"format": 1, "name": "RTX 3060", "compute_capability": "8.6", "memory_gb": 12}
 

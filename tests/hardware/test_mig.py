@@ -2,7 +2,7 @@ from itertools import combinations_with_replacement
 
 import pytest
 
-from windtunnel.hardware import all_gpus, mig, mig_profiles
+from windtunnel.core.hardware import all_gpus, mig, mig_profiles
 
 
 def test_profiles_are_listed(cli):

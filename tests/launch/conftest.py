@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.launch import Interpreter, Limits, make_job, run_child
+from windtunnel.runtime import Interpreter, Limits, make_job, run_child
 
 PYTHON = Interpreter(Path(sys.executable), "", None)
 

@@ -154,7 +154,7 @@ def test_files_move_between_folders_under_the_first_landlock(launch, monkeypatch
     monkeypatch.setenv("WINDTUNNEL_GUARD_SKIP", "overlay")
     _, printed = launch("""
         import os
-        from _windtunnel.child.guard import landlock
+        from _windtunnel.child.sandbox import landlock
         landlock._REFER = landlock._TRUNCATE = 0
         landlock.confine(["/"])
         os.makedirs("a/b"), open("a/b/x", "w").write("moved")
@@ -195,7 +195,7 @@ def test_a_user_without_privileges_is_guarded(project, script):
     script("import os; os.rename('old', 'older'); os.system('echo made up > ckpt.pt'); print(os.getuid())")
     parent = """
         import pathlib, sys
-        from windtunnel.launch import *
+        from windtunnel.runtime import *
         python = Interpreter(pathlib.Path(sys.executable), "", None)
         with run_child(make_job(["train.py"], None), python, None, {}, limits=Limits(), output="stdout") as child:
             print(child.returncode, bool(child.guard.overlaid or child.guard.landlock))

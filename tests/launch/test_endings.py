@@ -8,9 +8,9 @@ from textwrap import dedent
 import psutil
 import pytest
 
-from windtunnel.launch import Limits, notices
-from windtunnel.launch.host_memory import cgroup_room_bytes
-from windtunnel.launch.stack import users_place
+from windtunnel.runtime import Limits, notices
+from windtunnel.runtime.host_memory import cgroup_room_bytes
+from windtunnel.runtime.stack import users_place
 
 MiB = 1 << 20
 AS_ON_MACOS = ["overlay", "landlock", "adoption"]
@@ -69,7 +69,7 @@ def test_a_script_that_waits_is_pointed_out_once(launch, monkeypatch, caplog):
 
 
 def test_without_linuxs_features_a_limit_still_ends_everything(launch, monkeypatch):
-    monkeypatch.setattr("windtunnel.launch.child._skipped_guard_parts", lambda: AS_ON_MACOS)
+    monkeypatch.setattr("windtunnel.runtime.child._skipped_guard_parts", lambda: AS_ON_MACOS)
     child, printed = launch(WITH_A_DAEMON + "    os.fork(), time.sleep(100)", limits=Limits(2), expect=None)
     assert (child.ending, child.stack[0][1]) == ("time-limit", 5)
     deadline = time.monotonic() + 10  # Orphans are reaped by the system.
@@ -95,7 +95,7 @@ def test_pages_that_workers_share_count_once(launch):
 @pytest.mark.skipif(sys.platform != "linux", reason="semaphores are files only on Linux")
 @pytest.mark.parametrize("skip", [[], AS_ON_MACOS])
 def test_an_early_end_leaves_no_semaphore(launch, monkeypatch, skip):
-    monkeypatch.setattr("windtunnel.launch.child._skipped_guard_parts", lambda: skip)
+    monkeypatch.setattr("windtunnel.runtime.child._skipped_guard_parts", lambda: skip)
     _, printed = launch("""
         import multiprocessing, os
         lock = multiprocessing.get_context("spawn").Lock()
@@ -111,7 +111,7 @@ def test_a_signal_to_the_parent_ends_everything_and_says_where(project, script, 
     script(WITH_A_DAEMON + "    time.sleep(100)")
     source = """
         import pathlib, signal, sys
-        from windtunnel.launch import *
+        from windtunnel.runtime import *
         signal.signal(signal.SIGINT, signal.SIG_DFL), signal.signal(signal.SIGHUP, signal.SIG_DFL)
         python = Interpreter(pathlib.Path(sys.executable), "", None)
         try:

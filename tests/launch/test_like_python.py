@@ -4,8 +4,8 @@ import venv
 
 import pytest
 
-from windtunnel.errors import InputError
-from windtunnel.launch import Interpreter, find_interpreter, make_job
+from windtunnel.core.errors import InputError
+from windtunnel.runtime import Interpreter, find_interpreter, make_job
 
 SELF_PORTRAIT = """
     import multiprocessing, sys

@@ -12,14 +12,14 @@ from textwrap import dedent
 import pytest
 
 import windtunnel
-from windtunnel.errors import InputError
-from windtunnel.launch import Interpreter, Limits, make_job, run_child
+from windtunnel.core.errors import InputError
 from windtunnel.render.files import write_whole
+from windtunnel.runtime import Interpreter, Limits, make_job, run_child
 
 # Runs train.py twice, the second time unseen, as a search for a batch size does.
 PARENT = """
 import pathlib, sys
-from windtunnel.launch import *
+from windtunnel.runtime import *
 python = Interpreter(pathlib.Path(sys.executable), "", None)
 for output in ("stdout", "none"):
     with run_child(make_job(["train.py"], None), python, None, {}, limits=Limits(20), output=output) as child:

@@ -8,12 +8,12 @@ from textwrap import dedent
 import pytest
 import torch
 
-from windtunnel.child.later import stages
-from windtunnel.child.later.syntax import Scope
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import Interpreter, Job
+from windtunnel.child.fastforward import stages
+from windtunnel.child.fastforward.syntax import Scope
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.trace.entries import Note
 from windtunnel.rehearsal.attempt import Setup, attempt
-from windtunnel.trace.entries import Note
+from windtunnel.runtime import Interpreter, Job
 
 PRELUDE = """\
 import argparse, torch

@@ -5,14 +5,14 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from windtunnel.errors import InputError
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import Interpreter, Limits, find_interpreter, make_job
-from windtunnel.measure import measure as measuring
-from windtunnel.measure.probe import Probed
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.guard import GuardReport
+from windtunnel.core.results.measure import Calibration, MeasureReport, Readings
 from windtunnel.rehearsal.calibration import calibrate
-from windtunnel.results.guard import GuardReport
-from windtunnel.results.measure import Calibration, MeasureReport, Readings
+from windtunnel.rehearsal.measure import measure as measuring
+from windtunnel.rehearsal.measure.probe import Probed
+from windtunnel.runtime import Interpreter, Limits, find_interpreter, make_job
 
 TRAINING = """
     import time, torch

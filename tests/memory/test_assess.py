@@ -1,8 +1,8 @@
-from windtunnel.hardware import Gpu
-from windtunnel.memory import CONTEXT_BYTES, assess_memory
-from windtunnel.trace.entries import Alloc, BackwardBegins, Free, StepEnds, Tag
-from windtunnel.trace.shared import Context, Frame
-from windtunnel.trace.steps import find_steps
+from windtunnel.analysis.memory import CONTEXT_BYTES, assess_memory
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.trace.entries import Alloc, BackwardBegins, Free, StepEnds, Tag
+from windtunnel.core.trace.shared import Context, Frame
+from windtunnel.core.trace.steps import find_steps
 
 GIB = 1 << 30
 

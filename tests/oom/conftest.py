@@ -1,6 +1,6 @@
 import pytest
 
-from windtunnel.oom import explain_file
+from windtunnel.diagnose.oom import explain_file
 
 
 @pytest.fixture

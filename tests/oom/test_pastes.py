@@ -9,10 +9,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from windtunnel.errors import InputError
-from windtunnel.oom import clues
-from windtunnel.oom.log import find_failures
-from windtunnel.oom.wordings import all_wordings
+from windtunnel.core.errors import InputError
+from windtunnel.diagnose.oom import clues
+from windtunnel.diagnose.oom.log import find_failures
+from windtunnel.diagnose.oom.wordings import all_wordings
 
 PYTORCH = (
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1024.00 MiB. GPU 0 has a total capacity of 23.65 "

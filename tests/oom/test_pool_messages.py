@@ -2,7 +2,7 @@
 
 import pytest
 
-from windtunnel.hardware import find_gpu
+from windtunnel.core.hardware import find_gpu
 
 GIB = 2**30
 LOG = "2024-05-06 07:08:09.101112: I tensorflow/core/common_runtime/bfc_allocator.cc:1103] "

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.errors import InputError
-from windtunnel.hardware import find_gpu
-from windtunnel.oom import explain_readings
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.diagnose.oom import explain_readings
 
 MIB = 2**20
 SUSPECTS = ["suspect-cudnn-workspace", "suspect-different-job", "suspect-leak", "suspect-other-process"]

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from windtunnel.errors import InputError
-from windtunnel.hardware import find_gpu
-from windtunnel.oom.plain_pickle import load_plain
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.diagnose.oom.plain_pickle import load_plain
 
 MIB = 2**20
 PACKAGES = "/env/lib/python3.11/site-packages/"

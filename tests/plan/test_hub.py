@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.errors import InputError
-from windtunnel.launch import Interpreter
-from windtunnel.plan.lookup import find_model
+from windtunnel.core.errors import InputError
+from windtunnel.rehearsal.plan.lookup import find_model
+from windtunnel.runtime import Interpreter
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not find_spec("huggingface_hub"), reason="needs huggingface_hub")]
 PYTHON = Interpreter(Path(sys.executable), "3.12.0", "2.13.0")

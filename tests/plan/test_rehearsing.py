@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.launch import Interpreter
-from windtunnel.plan import Choices, draft_plan
+from windtunnel.rehearsal.plan import Choices, draft_plan
+from windtunnel.runtime import Interpreter
 
 pytestmark = [
     pytest.mark.heavy,

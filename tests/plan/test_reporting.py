@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import fields
 
-from windtunnel.launch import Interpreter
-from windtunnel.plan import Choices, draft_plan, rehearse_plan
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.run import RunReport
+from windtunnel.rehearsal.plan import Choices, draft_plan, rehearse_plan
 from windtunnel.rehearsal.policy import Policy, apply_policy
-from windtunnel.results.common import Finding
-from windtunnel.results.run import RunReport
+from windtunnel.runtime import Interpreter
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.errors import InputError
-from windtunnel.quantities.counts import parse_count
-from windtunnel.quantities.numbers import (
+from windtunnel.core.errors import InputError
+from windtunnel.core.units.counts import parse_count
+from windtunnel.core.units.numbers import (
     GIB,
     MIB,
     format_bytes,

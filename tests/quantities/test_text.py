@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.errors import InputError
-from windtunnel.quantities.text import MAX_LINE_CHARACTERS, read_lines, read_text, strip_escapes
+from windtunnel.core.errors import InputError
+from windtunnel.core.units.text import MAX_LINE_CHARACTERS, read_lines, read_text, strip_escapes
 
 
 @given(

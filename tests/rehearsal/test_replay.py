@@ -1,12 +1,12 @@
 import sys
 from pathlib import Path
 
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import find_interpreter, make_job
-from windtunnel.memory import assess_memory
+from windtunnel.analysis.memory import assess_memory
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.trace.entries import Alloc, EmptyCache, RecordStream
 from windtunnel.rehearsal import OLDEST_TORCH, Setup
 from windtunnel.rehearsal.attempt import attempt
-from windtunnel.trace.entries import Alloc, EmptyCache, RecordStream
+from windtunnel.runtime import find_interpreter, make_job
 
 
 def test_the_replayed_allocator_equals_the_live_one(script):

@@ -6,12 +6,17 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from windtunnel.cost import Length, Terms
-from windtunnel.cost.pricing import PriceBook
-from windtunnel.errors import InputError
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import ChildRun, Interpreter, Job
-from windtunnel.memory import usable_bytes
+from windtunnel.analysis.cost import Length, Terms
+from windtunnel.analysis.cost.pricing import PriceBook
+from windtunnel.analysis.memory import usable_bytes
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.common import Status
+from windtunnel.core.results.guard import GuardReport
+from windtunnel.core.trace import later
+from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, End, Fact, Free, Launch, Note, StepEnds
+from windtunnel.core.trace.length import PlannedSteps, Schedule
+from windtunnel.core.trace.shared import Context, Group, Kernel, TensorSpec
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.compare.batch import BatchChoice
@@ -23,12 +28,7 @@ from windtunnel.rehearsal.progress import SILENT
 from windtunnel.rehearsal.world import make_world
 from windtunnel.render.compare import show_comparison
 from windtunnel.render.terminal import make_console
-from windtunnel.results.common import Status
-from windtunnel.results.guard import GuardReport
-from windtunnel.trace import later
-from windtunnel.trace.entries import Alloc, BackwardBegins, Collective, End, Fact, Free, Launch, Note, StepEnds
-from windtunnel.trace.length import PlannedSteps, Schedule
-from windtunnel.trace.shared import Context, Group, Kernel, TensorSpec
+from windtunnel.runtime import ChildRun, Interpreter, Job
 
 MIB, GIB = 1 << 20, 1 << 30
 CHILD = ChildRun("exited", 0, None, Path(), 1.0, 0, GIB, [], GuardReport())

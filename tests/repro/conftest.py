@@ -9,7 +9,7 @@ from textwrap import dedent, indent
 
 import pytest
 
-from windtunnel.launch import Interpreter, supervise
+from windtunnel.runtime import Interpreter, supervise
 
 TRAINING = """\
 import os, random, sys, time
@@ -72,8 +72,8 @@ def repro(cold_repro, warm_python, monkeypatch):
             pass
 
     python = Interpreter(Path(sys.executable), "3", "2.13.0")
-    monkeypatch.setattr("windtunnel.launch.child.Supervisor", Supervisor)
-    monkeypatch.setattr("windtunnel.repro.check.find_interpreter", lambda *_, **__: python)
+    monkeypatch.setattr("windtunnel.runtime.child.Supervisor", Supervisor)
+    monkeypatch.setattr("windtunnel.diagnose.repro.check.find_interpreter", lambda *_, **__: python)
     return cold_repro
 
 

@@ -3,7 +3,7 @@ import sys
 import msgspec
 import pytest
 
-from windtunnel.results.seeds import SavedStudy, Spread
+from windtunnel.core.results.seeds import SavedStudy, Spread
 
 HARMLESS = {
     "a buffer that is partly used": {"before": "rows = torch.empty(64, 4).clone()\nrows[:32] = x\nx = rows[:32]"},

@@ -5,18 +5,18 @@ import struct
 import pytest
 import torch
 
-from windtunnel.repro.causes import Explanation, nature_of
-from windtunnel.repro.compare.expectation import expect_across_setups
-from windtunnel.repro.compare.history import History, Sketch, State
-from windtunnel.repro.compare.judge import judge
-from windtunnel.repro.compare.sides import Sides
-from windtunnel.repro.parting import describe, find_parting
-from windtunnel.repro.records import Record, Run, Site
-from windtunnel.repro.risks import warn_of_risks
-from windtunnel.repro.runner import Pin
-from windtunnel.repro.suspects import rank_suspects
-from windtunnel.results.guard import GuardReport
-from windtunnel.results.repro import Cause
+from windtunnel.core.results.guard import GuardReport
+from windtunnel.core.results.repro import Cause
+from windtunnel.diagnose.repro.causes import Explanation, nature_of
+from windtunnel.diagnose.repro.compare.expectation import expect_across_setups
+from windtunnel.diagnose.repro.compare.history import History, Sketch, State
+from windtunnel.diagnose.repro.compare.judge import judge
+from windtunnel.diagnose.repro.compare.sides import Sides
+from windtunnel.diagnose.repro.parting import describe, find_parting
+from windtunnel.diagnose.repro.records import Record, Run, Site
+from windtunnel.diagnose.repro.risks import warn_of_risks
+from windtunnel.diagnose.repro.runner import Pin
+from windtunnel.diagnose.repro.suspects import rank_suspects
 
 A100 = {"gpu": "A100", "device": "cuda", "precision": "float32", "deterministic_algorithms": "False"}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

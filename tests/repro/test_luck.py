@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.repro.hash_seeds import FIRST, seed_that_reorders
+from windtunnel.diagnose.repro.hash_seeds import FIRST, seed_that_reorders
 
 
 def order_under(seed, labels):
@@ -24,7 +24,7 @@ def test_the_second_run_gets_a_hash_seed_that_reorders_a_small_set(labels):
 def test_a_coin_that_fell_both_ways_is_never_blamed_on_a_bystander(repro, training, marked, monkeypatch):
     # Under these the coin falls 0 and 1. Were later runs to toss it again, it would fall 0 in all of them.
     lucks = iter([1, 1, 2])
-    monkeypatch.setattr("windtunnel.repro.runner.secrets.randbits", lambda _: next(lucks, 1))
+    monkeypatch.setattr("windtunnel.diagnose.repro.runner.secrets.randbits", lambda _: next(lucks, 1))
     source = training("name = np.random.rand()\nx = x * (1 + (random.random() > 0.5))  # here")
     causes = repro(source, "--json").json["causes"]
     assert [(cause["kind"], cause["line"]) for cause in causes] == [("unseeded-python", marked(source))]

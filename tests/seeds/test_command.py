@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.results.seeds import read_study, saved_studies
+from windtunnel.core.results.seeds import read_study, saved_studies
 
 SQUARES = """
     import argparse

@@ -1,7 +1,7 @@
 import pynvml
 import pytest
 
-from windtunnel.seeds.gpus import visible_gpus
+from windtunnel.diagnose.seeds.gpus import visible_gpus
 
 
 @pytest.mark.parametrize(

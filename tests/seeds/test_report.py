@@ -4,9 +4,9 @@ import msgspec
 import pytest
 from rich.console import Console
 
+from windtunnel.core.results.seeds import SeedRun, SeedsReport, Versus
+from windtunnel.diagnose.seeds.statistics import compare, summarise
 from windtunnel.render.seeds import show_latex, show_markdown, show_seeds
-from windtunnel.results.seeds import SeedRun, SeedsReport, Versus
-from windtunnel.seeds.statistics import compare, summarise
 
 BASELINE = [0.310, 0.325, 0.298, 0.317, 0.305]
 

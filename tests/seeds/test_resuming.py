@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from windtunnel.seeds import orders, store
+from windtunnel.diagnose.seeds import orders, store
 
 COMMAND = [sys.executable, "-m", "windtunnel", "seeds", "--python", sys.executable]
 HANGS_ON_SEED_1 = """

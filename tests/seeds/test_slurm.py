@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.seeds import slurm
+from windtunnel.diagnose.seeds import slurm
 
 pytest.importorskip("submitit")
 

@@ -3,8 +3,8 @@ import random
 import pytest
 from scipy import stats
 
-from windtunnel.results.seeds import SeedRun
-from windtunnel.seeds.statistics import compare, seeds_needed, summarise
+from windtunnel.core.results.seeds import SeedRun
+from windtunnel.diagnose.seeds.statistics import compare, seeds_needed, summarise
 
 
 def runs_of(*values):

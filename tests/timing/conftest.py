@@ -4,11 +4,11 @@ from math import prod
 
 import pytest
 
-from windtunnel.hardware import find_gpu
-from windtunnel.timing import estimate_time
-from windtunnel.trace.entries import Collective, Launch, StepEnds, StreamEvent
-from windtunnel.trace.shared import Context, Group, Kernel, TensorSpec
-from windtunnel.trace.steps import find_steps
+from windtunnel.analysis.timing import estimate_time
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.trace.entries import Collective, Launch, StepEnds, StreamEvent
+from windtunnel.core.trace.shared import Context, Group, Kernel, TensorSpec
+from windtunnel.core.trace.steps import find_steps
 
 ITEM_BYTES = {"float64": 8, "int64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1}
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.timing import kernel_seconds
-from windtunnel.timing.constants import FITTED_FILE
+from windtunnel.analysis.timing import kernel_seconds
+from windtunnel.analysis.timing.constants import FITTED_FILE
 
 
 @pytest.fixture

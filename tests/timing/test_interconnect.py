@@ -1,8 +1,8 @@
 import pytest
 
-from windtunnel.errors import InputError
-from windtunnel.hardware import find_gpu
-from windtunnel.hardware.links import parse_interconnect
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.hardware.links import parse_interconnect
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from windtunnel.hardware import all_gpus, find_gpu
-from windtunnel.timing import kernel_precision, kernel_seconds
-from windtunnel.trace.shared import Kernel
+from windtunnel.analysis.timing import kernel_precision, kernel_seconds
+from windtunnel.core.hardware import all_gpus, find_gpu
+from windtunnel.core.trace.shared import Kernel
 
 H100, A100 = find_gpu("h100"), find_gpu("a100")
 CHANNELS_LAST = 0, 2, 3, 1

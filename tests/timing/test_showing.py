@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import pytest
 
-from windtunnel.hardware import find_gpu
+from windtunnel.analysis.timing import predict_spans
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.time import Time
+from windtunnel.core.trace.entries import LoaderWait, Sync
 from windtunnel.render.time import describe_time
 from windtunnel.render.timeline import timeline_file
-from windtunnel.results.time import Time
-from windtunnel.timing import predict_spans
-from windtunnel.trace.entries import LoaderWait, Sync
 
 
 def lines(time):

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
-from windtunnel.hardware import find_gpu
-from windtunnel.hardware.links import parse_interconnect
-from windtunnel.timing import estimate_time, kernel_seconds, time_assumptions
-from windtunnel.trace.entries import BackwardBegins, Copy, Launch, LoaderWait, Sync
+from windtunnel.analysis.timing import estimate_time, kernel_seconds, time_assumptions
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.hardware.links import parse_interconnect
+from windtunnel.core.trace.entries import BackwardBegins, Copy, Launch, LoaderWait, Sync
 
 H100 = find_gpu("h100")
 GIB = 1 << 30

@@ -1,9 +1,9 @@
 import pytest
 
-from windtunnel.trace.entries import Alloc, BackwardBegins, Launch, StepEnds
-from windtunnel.trace.file import TraceWriter, read_trace
-from windtunnel.trace.shared import Context, Frame, Kernel, TensorSpec
-from windtunnel.trace.steps import Steps, find_steps
+from windtunnel.core.trace.entries import Alloc, BackwardBegins, Launch, StepEnds
+from windtunnel.core.trace.file import TraceWriter, read_trace
+from windtunnel.core.trace.shared import Context, Frame, Kernel, TensorSpec
+from windtunnel.core.trace.steps import Steps, find_steps
 
 USER = Frame("/home/a/träin\udcff.py", 7, "main", True, None)
 CONTEXT = Context(0, "forward", "GPT.head", Frame("/lib/linear.py", 3, "forward", False, USER))

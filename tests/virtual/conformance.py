@@ -18,9 +18,9 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
 
-from windtunnel.child.virtual.gpu import VirtualGpu
-from windtunnel.child.virtual.install import install
-from windtunnel.trace.file import TraceWriter
+from windtunnel.child.gpu.gpu import VirtualGpu
+from windtunnel.child.gpu.install import install
+from windtunnel.core.trace.file import TraceWriter
 
 CARD = {"name": "Test card", "compute_capability": [8, 0], "sm_count": 108, "capacity_bytes": 80 << 30}
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.int64, torch.bool, torch.bfloat16)

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch._dynamo  # Optimizers and meta kernels import it. Here it is paid for once, and not in each fork.
 
+from windtunnel.child.gpu.gpu import VirtualGpu
+from windtunnel.child.gpu.install import install
 from windtunnel.child.steps import hooks
 from windtunnel.child.steps.finder import StepFinder
-from windtunnel.child.virtual.gpu import VirtualGpu
-from windtunnel.child.virtual.install import install
-from windtunnel.trace.entries import Launch
-from windtunnel.trace.file import TraceWriter
+from windtunnel.core.trace.entries import Launch
+from windtunnel.core.trace.file import TraceWriter
 
 
 class GaveUp(BaseException):

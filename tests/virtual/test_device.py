@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from windtunnel.trace.entries import Copy, Fact, StreamEvent, Sync
+from windtunnel.core.trace.entries import Copy, Fact, StreamEvent, Sync
 
 MIB = 1 << 20
 

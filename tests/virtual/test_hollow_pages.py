@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from windtunnel.child.virtual import host_weights
+from windtunnel.child.gpu import host_weights
 
 
 @pytest.mark.parametrize("by_advice", sorted({False, sys.platform == "linux"}))

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from windtunnel.trace.entries import Alloc
+from windtunnel.core.trace.entries import Alloc
 
 MIB = 1 << 20
 HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from windtunnel.trace.entries import Guess, Note
+from windtunnel.core.trace.entries import Guess, Note
 
 
 def unknown(*shape):

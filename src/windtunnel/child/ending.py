@@ -10,9 +10,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from ..trace.shared import Frame
+from ..core.trace.shared import Frame
 from .frames import is_ours, is_users, link_frames
-from .patching import Function, wrap
+from .patches import Function, wrap
 
 _LONGEST_MESSAGE = 2000
 

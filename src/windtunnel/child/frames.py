@@ -5,7 +5,7 @@ import os
 import sysconfig
 from types import CodeType
 
-from ..trace.shared import Frame
+from ..core.trace.shared import Frame
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

@@ -13,10 +13,10 @@ import torch
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..trace.file import TraceWriter
-from ..trace.length import Batch, PlannedSteps, Schedule
+from ..core.trace.file import TraceWriter
+from ..core.trace.length import Batch, PlannedSteps, Schedule
 from .imports import when_imported
-from .patching import wrap
+from .patches import wrap
 
 Original = Callable[..., Any]
 _UPDATES_WATCHED = 256

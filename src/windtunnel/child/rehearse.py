@@ -7,15 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..trace.entries import End, EndReason
-from ..trace.file import FILE_NAME, OTHER_PROCESS_FILE_NAME, TraceWriter
-from ..trace.shared import Frame
+from ..core.trace.entries import End, EndReason
+from ..core.trace.file import FILE_NAME, OTHER_PROCESS_FILE_NAME, TraceWriter
+from ..core.trace.shared import Frame
 from .ending import Survived, behind_exit, describe, follow, print_traceback, stack_of, stems_from_full_card
 from .frames import is_ours
 from .imports import when_imported
 from .observations.observer import Observer
 from .observations.seeding import watch_python_and_numpy
-from .patching import wrap
+from .patches import wrap
 from .script import leave
 
 if TYPE_CHECKING:
@@ -64,12 +64,12 @@ class Rehearsal:
             from .changes.install import apply_changes
             from .compiler.install import install as install_compiler
             from .distributed.install import install as install_rank
+            from .gpu.gpu import VirtualGpu
+            from .gpu.install import install
             from .host.watch import HostWatch
             from .observations import usage
             from .steps import hooks
             from .steps.finder import StepFinder
-            from .virtual.gpu import VirtualGpu
-            from .virtual.install import install
 
             gpu = VirtualGpu(self._settings, self._trace, self.give_up)
             install(gpu)

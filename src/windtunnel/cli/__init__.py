@@ -11,10 +11,10 @@ import typer
 
 from windtunnel.cli.answer import Invocation, invocation
 from windtunnel.cli.app import program_for, read_command_line
-from windtunnel.errors import InputError, NoVerdictError
+from windtunnel.core.errors import InputError, NoVerdictError
+from windtunnel.core.results.common import Report, Status
 from windtunnel.render.json import error_as_json
 from windtunnel.render.terminal import place, print_error, writing_to
-from windtunnel.results.common import Report, Status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -10,10 +10,10 @@ import typer
 from rich.console import Console
 
 from windtunnel.cli.command_line import CommandLine
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
+from windtunnel.core.results.common import Report, Status
 from windtunnel.render.json import report_as_json
 from windtunnel.render.terminal import make_console, print_error, writing_to
-from windtunnel.results.common import Report, Status
 
 R = TypeVar("R", bound=Report)
 

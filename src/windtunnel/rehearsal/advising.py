@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from windtunnel.advice import Subject, advise, list_attention, tensor_core_share
+from windtunnel.analysis.advice import Subject, advise, list_attention, tensor_core_share
+from windtunnel.core.results.common import Finding, by_severity
+from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal.rehearse import Rehearsed
-from windtunnel.results.common import Finding, by_severity
-from windtunnel.results.run import RunReport
 
 
 def add_advice(report: RunReport, rehearsed: Rehearsed) -> RunReport:

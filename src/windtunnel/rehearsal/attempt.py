@@ -6,17 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from windtunnel.cost import Terms
-from windtunnel.hardware import Gpu
-from windtunnel.hardware.links import Interconnect
-from windtunnel.launch import ChildRun, Interpreter, Job, Limits, run_child
-from windtunnel.launch import Output as Output
-from windtunnel.memory import usable_bytes
+from windtunnel.analysis.cost import Terms
+from windtunnel.analysis.memory import usable_bytes
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.hardware.links import Interconnect
+from windtunnel.core.trace.entries import End, Entry, Note, Tag
+from windtunnel.core.trace.file import FILE_NAME, OTHER_PROCESS_FILE_NAME, read_trace
+from windtunnel.core.trace.host import HostUse, TrainingState
+from windtunnel.core.trace.steps import Steps, find_steps
 from windtunnel.rehearsal.world import World
-from windtunnel.trace.entries import End, Entry, Note, Tag
-from windtunnel.trace.file import FILE_NAME, OTHER_PROCESS_FILE_NAME, read_trace
-from windtunnel.trace.host import HostUse, TrainingState
-from windtunnel.trace.steps import Steps, find_steps
+from windtunnel.runtime import ChildRun, Interpreter, Job, Limits, run_child
+from windtunnel.runtime import Output as Output
 
 StepsWanted = int | Literal["auto", "all"]
 E = TypeVar("E")

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from windtunnel.errors import InputError
-from windtunnel.hardware import Gpu
-from windtunnel.hardware.gpu import CalibratedGpu
-from windtunnel.quantities.text import read_text
-from windtunnel.results.measure import Calibration, Readings
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.hardware.gpu import CalibratedGpu
+from windtunnel.core.results.measure import Calibration, Readings
+from windtunnel.core.units.text import read_text
 
 _FORMAT, _MOST_BYTES = 1, 1 << 20
 # Beyond this factor the measurement is of something else than the kernels, such as a starving loader.

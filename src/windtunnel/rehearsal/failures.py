@@ -2,13 +2,13 @@
 
 import re
 
-from windtunnel.errors import InputError, NoVerdictError
-from windtunnel.launch import explain_cut
+from windtunnel.core.errors import InputError, NoVerdictError
+from windtunnel.core.trace.entries import Alloc, End
+from windtunnel.core.trace.shared import Frame, users_line
 from windtunnel.rehearsal.attempt import Attempt, Setup
 from windtunnel.rehearsal.report.guesses import notable_guesses
 from windtunnel.rehearsal.world import World
-from windtunnel.trace.entries import Alloc, End
-from windtunnel.trace.shared import Frame, users_line
+from windtunnel.runtime import explain_cut
 
 _HINTS = {
     "EOF when reading a line": "It reads standard input. Put the answers in a file, and add `< FILE`.",

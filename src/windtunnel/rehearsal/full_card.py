@@ -1,7 +1,7 @@
 """Which out-of-memory errors the script recovered from, and which one it did not."""
 
+from windtunnel.core.trace.entries import Alloc, Note
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.trace.entries import Alloc, Note
 
 
 def positions_with(attempt: Attempt, outcome: str) -> list[int]:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from windtunnel.cost.pricing import misplaced_prices
+from windtunnel.analysis.cost.pricing import misplaced_prices
+from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal.advising import add_advice
 from windtunnel.rehearsal.attempt import Output, Setup
 from windtunnel.rehearsal.compare.ranking import Comparison, add_comparison
@@ -13,7 +14,6 @@ from windtunnel.rehearsal.policy import Policy, apply_policy
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import Rehearsed, observe, report_on
 from windtunnel.rehearsal.trying import add_trial
-from windtunnel.results.run import RunReport
 
 
 @dataclass(frozen=True)

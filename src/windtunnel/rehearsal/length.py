@@ -6,15 +6,15 @@ from itertools import pairwise
 from math import ceil
 from statistics import median
 
-from windtunnel.cost import Length, WholeLength
-from windtunnel.quantities.counts import format_count
+from windtunnel.analysis.cost import Length, WholeLength
+from windtunnel.core.results.time import Time
+from windtunnel.core.trace.entries import Entry, StepEnds
+from windtunnel.core.trace.growth import HORIZON_STEPS
+from windtunnel.core.trace.length import Batch, PlannedSteps, Schedule
+from windtunnel.core.trace.parallelism import find_parallelism
+from windtunnel.core.units.counts import format_count
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.ranks import is_alone, trains_apart
-from windtunnel.results.time import Time
-from windtunnel.trace.entries import Entry, StepEnds
-from windtunnel.trace.growth import HORIZON_STEPS
-from windtunnel.trace.length import Batch, PlannedSteps, Schedule
-from windtunnel.trace.parallelism import find_parallelism
 
 # A scheduler that stands still while we watch is stepped by the epoch. One this long rather waits for a warm-up.
 _MOST_EPOCHS = 1000

@@ -1,6 +1,6 @@
 """A rehearsal's options as people give them."""
 
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.attempt import StepsWanted
 
 OLDEST_TORCH = "2.10"

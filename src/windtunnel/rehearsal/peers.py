@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from windtunnel.errors import NoVerdictError
+from windtunnel.core.errors import NoVerdictError
+from windtunnel.core.trace.entries import Letter
 from windtunnel.rehearsal.attempt import Attempt, Output, Setup, attempt
 from windtunnel.rehearsal.failures import find_failure
-from windtunnel.trace.entries import Letter
 
 MOST_ATTEMPTS = 130
 """Enough for the last of 64 pipeline stages."""

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from windtunnel.errors import InputError
-from windtunnel.quantities.text import read_text
+from windtunnel.core.errors import InputError
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.run import RunReport
+from windtunnel.core.units.text import read_text
 from windtunnel.rehearsal.names import split_names, suggest
-from windtunnel.results.common import Finding
-from windtunnel.results.run import RunReport
 
 _FAILING = {"never": (), "error": ("error",), "warning": ("error", "warning")}
 _KEYS = ("gpu", "fail-on", "ignore")

@@ -1,6 +1,6 @@
 """What a command that rehearses tells of its work."""
 
-from windtunnel.results.fit import Trial
+from windtunnel.core.results.fit import Trial
 
 
 class Progress:

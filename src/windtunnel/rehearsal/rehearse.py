@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from windtunnel.memory import assess_memory
+from windtunnel.analysis.memory import assess_memory
+from windtunnel.analysis.timing import estimate_time, time_assumptions
+from windtunnel.core.results.common import by_severity
+from windtunnel.core.results.cost import Cost
+from windtunnel.core.results.run import Memory, RunReport, StoppedBy
+from windtunnel.core.trace.entries import Note
 from windtunnel.rehearsal.attempt import Attempt, Output, Setup
 from windtunnel.rehearsal.failures import find_failure
 from windtunnel.rehearsal.full_card import count_recovered, positions_with
@@ -24,11 +29,6 @@ from windtunnel.rehearsal.report.libraries import library_assumptions, library_f
 from windtunnel.rehearsal.report.ranks import describe_ranks, world_assumptions, world_findings
 from windtunnel.rehearsal.report.whole_run import add_cost
 from windtunnel.rehearsal.settling import settled_attempt
-from windtunnel.results.common import by_severity
-from windtunnel.results.cost import Cost
-from windtunnel.results.run import Memory, RunReport, StoppedBy
-from windtunnel.timing import estimate_time, time_assumptions
-from windtunnel.trace.entries import Note
 
 _STOPPED_BY: dict[str, StoppedBy] = {
     "steady": "steady", "steps": "steps", "script-ended": "script-ended", "growth": "growth", "budget": "budget",

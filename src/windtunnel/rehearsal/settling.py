@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import cast
 
+from windtunnel.core.trace import later
+from windtunnel.core.trace.entries import End, EndReason, Note
 from windtunnel.rehearsal.attempt import Attempt, Output, Setup
 from windtunnel.rehearsal.peers import attempt_with_peers
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.report.compiled import compile_failure
-from windtunnel.trace import later
-from windtunnel.trace.entries import End, EndReason, Note
 
 _NOT_OUR_STOP = ("script-ended", "failed", "unrehearsable")
 _LIMITS = {"time-limit": "the time limit ended it", "memory-limit": "it passed --host-memory"}

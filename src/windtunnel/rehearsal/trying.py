@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from windtunnel.errors import InputError, NoVerdictError
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.errors import InputError, NoVerdictError
+from windtunnel.core.results.advice import Figures, Tried
+from windtunnel.core.results.common import Finding, Gain
+from windtunnel.core.results.run import RunReport
+from windtunnel.core.trace.entries import Note
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.advising import add_advice, with_money
 from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.names import split_names, suggest
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import observe, report_on
-from windtunnel.results.advice import Figures, Tried
-from windtunnel.results.common import Finding, Gain
-from windtunnel.results.run import RunReport
-from windtunnel.trace.entries import Note
 
 CHANGES = (
     "bf16", "fp16", "tf32", "fused-optimizer", "checkpointing", "channels-last", "expandable-segments",

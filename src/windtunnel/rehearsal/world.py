@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass, field, replace
 
-from windtunnel.errors import InputError
-from windtunnel.hardware.links import USUAL_GPUS_PER_NODE
-from windtunnel.launch import Job
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware.links import USUAL_GPUS_PER_NODE
+from windtunnel.runtime import Job
 
 MOST_GPUS = 1 << 20
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 from rich.console import Console
 
+from windtunnel.core.results.common import Finding
 from windtunnel.render.terminal import plain, print_findings
-from windtunnel.results.common import Finding
 
 _FIX_INDENT = 8
 

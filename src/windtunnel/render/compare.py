@@ -7,15 +7,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.cost.pricing import describe_price
-from windtunnel.quantities.money import format_money
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.analysis.cost.pricing import describe_price
+from windtunnel.core.results.common import Status
+from windtunnel.core.results.compare import Candidate, comparison_status
+from windtunnel.core.results.run import RunReport
+from windtunnel.core.units.money import format_money
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.cost import print_bill
 from windtunnel.render.rough import money_range, rough_time, time_range
 from windtunnel.render.terminal import labelled, plain, print_findings, under
-from windtunnel.results.common import Status
-from windtunnel.results.compare import Candidate, comparison_status
-from windtunnel.results.run import RunReport
 
 _TOP_FINDINGS, _ERROR_CHARACTERS = 3, 200
 _IN_THE_TABLE = ("out-of-memory", "narrow-margin", "over-deadline", "over-budget", "near-limit")

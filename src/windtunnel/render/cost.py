@@ -6,12 +6,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.quantities.counts import format_count, format_share
-from windtunnel.quantities.money import format_money
-from windtunnel.quantities.numbers import format_seconds
+from windtunnel.core.results.cost import Cost, CostReport, Line, Scenario
+from windtunnel.core.units.counts import format_count, format_share
+from windtunnel.core.units.money import format_money
+from windtunnel.core.units.numbers import format_seconds
 from windtunnel.render.rough import money_range, time_range
 from windtunnel.render.terminal import labelled, plain, print_findings, under
-from windtunnel.results.cost import Cost, CostReport, Line, Scenario
 
 
 def show_cost(console: Console, report: CostReport) -> None:

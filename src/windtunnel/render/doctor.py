@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
-from windtunnel.hardware import find_gpu, mig_profiles
+from windtunnel.core.hardware import find_gpu, mig_profiles
+from windtunnel.core.results.doctor import DoctorReport, Offer, Plan, StackSummary, Upgrade
 from windtunnel.rehearsal.options import OLDEST_TORCH
 from windtunnel.render.columns import print_commands, print_with_commands
 from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import plain
-from windtunnel.results.doctor import DoctorReport, Offer, Plan, StackSummary, Upgrade
 
 _VERDICTS = {
     "works": ("This stack works: the probes ran on the GPU.", "bold green"),

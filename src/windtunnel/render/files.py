@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
 
 
 def check_output_path(option: str, path: Path, *suffixes: str) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.results.fit import Fit
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.rough import two_digits
 from windtunnel.render.terminal import labelled, plain
-from windtunnel.results.fit import Fit
 
 
 def show_fit(console: Console, fit: Fit, gpu: str) -> None:

@@ -1,8 +1,8 @@
 """A finding's gain in words."""
 
-from windtunnel.quantities.money import format_money
-from windtunnel.quantities.numbers import format_bytes, format_seconds
-from windtunnel.results.common import Gain
+from windtunnel.core.results.common import Gain
+from windtunnel.core.units.money import format_money
+from windtunnel.core.units.numbers import format_bytes, format_seconds
 
 _LEAST_SHARE, _LEAST_BYTES = 0.005, 1 << 20
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from windtunnel.hardware import PRECISIONS, Gpu
-from windtunnel.quantities.numbers import GIB
+from windtunnel.core.hardware import PRECISIONS, Gpu
+from windtunnel.core.results.gpus import GpusReport, MigLayout, MigSlice
+from windtunnel.core.units.numbers import GIB
 from windtunnel.render.columns import print_commands, print_table, print_with_commands
 from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import plain
-from windtunnel.results.gpus import GpusReport, MigLayout, MigSlice
 
 _LISTED_PRECISIONS = [precision for precision in PRECISIONS if precision != "fp64_tensor"]
 _UNKNOWN = "?"

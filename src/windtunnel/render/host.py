@@ -2,8 +2,8 @@
 
 from msgspec.structs import asdict
 
-from windtunnel.quantities.numbers import format_bytes
-from windtunnel.results.host import Host
+from windtunnel.core.results.host import Host
+from windtunnel.core.units.numbers import format_bytes
 
 _DOCKERS_SHARED_BYTES = 64 << 20
 _PARTS = {

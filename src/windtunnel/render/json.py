@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-from windtunnel.results.common import Report, Status
+from windtunnel.core.results.common import Report, Status
 
 SCHEMA = 1
 

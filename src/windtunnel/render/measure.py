@@ -5,11 +5,11 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.table import Table
 
-from windtunnel.quantities.numbers import format_bytes, format_seconds
+from windtunnel.core.results.measure import MeasureReport, Readings
+from windtunnel.core.units.numbers import format_bytes, format_seconds
 from windtunnel.render.guard import describe_guard
 from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import labelled, plain, print_findings
-from windtunnel.results.measure import MeasureReport, Readings
 
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_seconds": ("Step", format_seconds),

@@ -7,13 +7,13 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.results.oom import ExplainedFailure, OomReport, PartName
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.columns import print_commands, print_with_commands
 from windtunnel.render.next_steps import print_next
 from windtunnel.render.oom_next import next_steps
 from windtunnel.render.oom_tables import print_readings, print_snapshot
 from windtunnel.render.terminal import place, plain
-from windtunnel.results.oom import ExplainedFailure, OomReport, PartName
 
 _BAR_CELLS = 60
 _FRAMEWORKS = {"pytorch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX"}

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from windtunnel.hardware import all_gpus
+from windtunnel.core.hardware import all_gpus
+from windtunnel.core.results.oom import ExplainedFailure, OomReport
 from windtunnel.render.next_steps import NextStep
-from windtunnel.results.oom import ExplainedFailure, OomReport
 
 _SAME_SIZE = 0.02
 _READINGS = NextStep(

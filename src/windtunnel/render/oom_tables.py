@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.results.oom import Forecast, Growth, Holder, Reading, Site, SnapshotSummary
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.columns import print_table
 from windtunnel.render.terminal import place, plain
-from windtunnel.results.oom import Forecast, Growth, Holder, Reading, Site, SnapshotSummary
 
 _HOLDER_ROWS = 10
 _GROWTH_ROWS = 5

@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
+from windtunnel.core.results.plan import Plan, PlanReport
 from windtunnel.render.terminal import labelled, plain
-from windtunnel.results.plan import Plan, PlanReport
 
 _SHARDINGS = {"ddp": "DDP", "zero2": "FSDP without resharding (ZeRO-2)", "fsdp": "FSDP", "hybrid": "FSDP in each node"}
 

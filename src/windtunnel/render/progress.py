@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.results.fit import Trial
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.render.terminal import make_console, plain
 from windtunnel.render.waiting import spinning
-from windtunnel.results.fit import Trial
 
 _OUTCOMES = {
     "fits": ("fits", "green"),

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.quantities.numbers import format_seconds
+from windtunnel.core.results.repro import Cause, Comparison, Divergence, Recipe, ReproReport, SeedSpread
+from windtunnel.core.units.numbers import format_seconds
 from windtunnel.render.guard import describe_guard
 from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import place, plain, print_findings
-from windtunnel.results.repro import Cause, Comparison, Divergence, Recipe, ReproReport, SeedSpread
 
 Row = tuple[str, Text]
 

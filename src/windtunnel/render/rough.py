@@ -1,7 +1,7 @@
 """Predictions with two significant digits, which is all that they have earned."""
 
-from windtunnel.quantities.money import format_money
-from windtunnel.quantities.numbers import format_seconds
+from windtunnel.core.units.money import format_money
+from windtunnel.core.units.numbers import format_seconds
 
 
 def two_digits(value: float) -> float:

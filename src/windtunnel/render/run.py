@@ -7,7 +7,9 @@ from msgspec.structs import asdict
 from rich.console import Console
 from rich.text import Text
 
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.run import Memory, RunReport
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.advice import show_judgement, show_kernels, show_tried
 from windtunnel.render.cost import cost_rows, print_bill
 from windtunnel.render.fit import show_fit
@@ -16,8 +18,6 @@ from windtunnel.render.host import describe_host
 from windtunnel.render.terminal import figures_table, labelled, place, plain, print_findings, under
 from windtunnel.render.time import describe_time, show_time
 from windtunnel.render.world import describe_ranks
-from windtunnel.results.common import Finding
-from windtunnel.results.run import Memory, RunReport
 
 _TOP_FINDINGS, _TOP_HOLDERS, _BAR_WIDTH = 5, 3, 24
 _STEP_KINDS = {"optimizer": "optimizer step", "backward": "backward pass", "forward": "forward pass"}

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.results.seeds import Comparison, SeedRun, SeedsReport, Spread
 from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import make_console, place, plain, print_findings
-from windtunnel.results.seeds import Comparison, SeedRun, SeedsReport, Spread
 
 _SEEDING = {
     "placeholder": "passed through {seed}",

@@ -12,9 +12,9 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
+from windtunnel.core.results.common import Finding
 from windtunnel.render.gain import describe_gain
-from windtunnel.results.common import Finding
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

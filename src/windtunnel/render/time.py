@@ -4,9 +4,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.results.time import Time, TimeShare
 from windtunnel.render.rough import rough_time, time_range, two_digits
 from windtunnel.render.terminal import plain
-from windtunnel.results.time import Time, TimeShare
 
 _TOP_SHARES = 3
 _BOUNDS = {

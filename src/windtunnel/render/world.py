@@ -1,7 +1,7 @@
 """The ranks of a job on many GPUs, in a line or two."""
 
-from windtunnel.quantities.numbers import format_bytes
-from windtunnel.results.world import Ranks, Traffic
+from windtunnel.core.results.world import Ranks, Traffic
+from windtunnel.core.units.numbers import format_bytes
 
 _TOP_KINDS = 3
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from ..fastforward.skipping import Skipper
+from ..gpu.gpu import VirtualGpu
 from ..imports import when_imported
-from ..later.skipping import Skipper
-from ..virtual.gpu import VirtualGpu
 from . import (
     bitsandbytes,
     extensions,

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from ...trace.entries import Note
-from ..patching import Function, wrap
-from ..virtual.gpu import VirtualGpu
-from ..virtual.host_weights import new_hollow
-from ..virtual.memory import is_on_device
+from ...core.trace.entries import Note
+from ..gpu.gpu import VirtualGpu
+from ..gpu.host_weights import new_hollow
+from ..gpu.memory import is_on_device
+from ..patches import Function, wrap
 from .launches import launch
 
 # Which of a function's tensors it writes, counted among those that it is given. Others write their last.

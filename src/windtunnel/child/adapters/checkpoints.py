@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
-from ..virtual.host_weights import LEAST_HOLLOW_BYTES
+from ..gpu.host_weights import LEAST_HOLLOW_BYTES
 
 Read = Callable[[int, int], bytes]
 """Gives a number of bytes from an offset."""

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from ..patching import Function, wrap
-from ..virtual.gpu import VirtualGpu
-from ..virtual.memory import is_on_device
-from ..virtual.operators import tensors_in
+from ..gpu.gpu import VirtualGpu
+from ..gpu.memory import is_on_device
+from ..gpu.operators import tensors_in
+from ..patches import Function, wrap
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _WANTS_A_REAL_CARD = re.compile(r"cuda|\bgpu\b|nvidia", re.IGNORECASE)

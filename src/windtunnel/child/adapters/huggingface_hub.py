@@ -14,10 +14,10 @@ from types import ModuleType
 from typing import Any
 
 from ..boot.order import ORDER_VARIABLE, read_order
-from ..guard.overlay import is_under
-from ..patching import Function, wrap
-from ..virtual.gpu import VirtualGpu
-from ..virtual.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES
+from ..gpu.gpu import VirtualGpu
+from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES
+from ..patches import Function, wrap
+from ..sandbox.overlay import is_under
 from .checkpoints import read_header, small_records
 
 _ARCHIVES = (".bin", ".pt", ".pth", ".ckpt")

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import torch
 
-from ...trace.entries import Launch
-from ...trace.shared import Kernel, TensorSpec
-from ..virtual.backend import native
-from ..virtual.gpu import VirtualGpu
-from ..virtual.memory import buffer_of, is_on_device
+from ...core.trace.entries import Launch
+from ...core.trace.shared import Kernel, TensorSpec
+from ..gpu.backend import native
+from ..gpu.gpu import VirtualGpu
+from ..gpu.memory import buffer_of, is_on_device
 
 
 def launch(

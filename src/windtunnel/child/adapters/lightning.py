@@ -4,8 +4,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ..later.skipping import Skipper
-from ..patching import Function, wrap
+from ..fastforward.skipping import Skipper
+from ..patches import Function, wrap
 
 
 def bring_forward(skipper: Skipper, epoch_loop: ModuleType) -> None:

@@ -6,10 +6,10 @@ token. So it keeps its values whatever its size. It lives for one layer.
 
 import torch
 
-from ..virtual.backend import native, replace_composite
-from ..virtual.contents import Values
-from ..virtual.gpu import VirtualGpu
-from ..virtual.memory import buffer_of
+from ..gpu.backend import native, replace_composite
+from ..gpu.contents import Values
+from ..gpu.gpu import VirtualGpu
+from ..gpu.memory import buffer_of
 
 _MOST_BYTES = 512 << 20
 _MOST_EXPERTS = 1024

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ..patching import Function, wrap
-from ..virtual.gpu import VirtualGpu
-from ..virtual.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES, is_hollow, new_hollow
+from ..gpu.gpu import VirtualGpu
+from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES, is_hollow, new_hollow
+from ..patches import Function, wrap
 from .checkpoints import Header, read_header
 
 

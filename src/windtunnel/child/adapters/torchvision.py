@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..virtual.autocast import KEY, cast
-from ..virtual.backend import library, native
-from ..virtual.gpu import VirtualGpu
+from ..gpu.autocast import KEY, cast
+from ..gpu.backend import library, native
+from ..gpu.gpu import VirtualGpu
 
 _OPERATORS = ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
 

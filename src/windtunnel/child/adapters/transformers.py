@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..later.loops import Loop
-from ..later.skipping import Skipper
-from ..patching import Function, wrap
+from ..fastforward.loops import Loop
+from ..fastforward.skipping import Skipper
+from ..patches import Function, wrap
 
 
 def bring_forward(skipper: Skipper, callbacks: ModuleType) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ..patching import Function, wrap
-from ..virtual.contents import known_values
-from ..virtual.gpu import VirtualGpu
-from ..virtual.memory import buffer_of
+from ..gpu.contents import known_values
+from ..gpu.gpu import VirtualGpu
+from ..gpu.memory import buffer_of
+from ..patches import Function, wrap
 from .launches import launch
 
 _COMPILED = SimpleNamespace(

@@ -14,7 +14,7 @@ import sys
 import time
 from typing import NoReturn
 
-from ..guard import kernel, landlock, overlay
+from ..sandbox import kernel, landlock, overlay
 from .order import Order, in_scratch, read_order
 
 _ENTER = os.path.join(os.path.dirname(__file__), "enter.py")

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ..ending import print_traceback
-from ..guard.install import install_guard
+from ..sandbox.install import install_guard
 from ..script import run_script
 from .order import ORDER_VARIABLE, Order, import_task, in_scratch, read_order
 

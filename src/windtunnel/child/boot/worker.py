@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..guard.install import install_guard
+from ..sandbox.install import install_guard
 from .order import import_task, in_scratch, read_order
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..virtual.gpu import VirtualGpu
+from ..gpu.gpu import VirtualGpu
 from . import models, precision, switches
 from .stage import Stage
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 from .stage import Stage
 
 _HALVES = (torch.float16, torch.bfloat16)

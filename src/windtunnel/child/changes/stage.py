@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..virtual.gpu import VirtualGpu
+from ..gpu.gpu import VirtualGpu
 
 
 class Stage:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ...allocator import settings_text
+from ...core.allocator import settings_text
 from ..observations.usage import FUSABLE
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 from .stage import Stage
 
 

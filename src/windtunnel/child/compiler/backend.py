@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch._inductor import compile_fx, config
 
-from ..patching import Function, wrap
+from ..gpu.memory import is_on_device
+from ..gpu.operators import tensors_in
+from ..patches import Function, wrap
 from ..steps.finder import StepFinder
-from ..virtual.memory import is_on_device
-from ..virtual.operators import tensors_in
 from . import card, codegen
 from .failures import describe
 from .values import DiscreteOutputs

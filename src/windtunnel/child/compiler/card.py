@@ -10,10 +10,10 @@ from torch._inductor.fx_passes import pad_mm
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..patching import Function, wrap
-from ..virtual.backend import native
-from ..virtual.convolution import convolution_format
-from ..virtual.gpu import VirtualGpu
+from ..gpu.backend import native
+from ..gpu.convolution import convolution_format
+from ..gpu.gpu import VirtualGpu
+from ..patches import Function, wrap
 
 OLDEST_FOR_TRITON = (7, 0)
 # Inductor pads a product only above half of the card's FLOPs per byte: 100 on an A100, and 150 on an H100.

@@ -17,7 +17,7 @@ from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateKernel
 from torch._inductor.virtualized import V
 
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 from ..steps.finder import StepFinder
 from .fused import FusedKernel, Operand
 from .program import Program

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..virtual.contents import known_values
+from ..gpu.contents import known_values
 
 # Backward computes the scores again, and then four products where forward has two.
 _BACKWARD_FACTOR = 2.5

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ..gpu.backend import native
 from ..imports import when_imported
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 from ..steps.finder import StepFinder
-from ..virtual.backend import native
 from .failures import describe
 
 

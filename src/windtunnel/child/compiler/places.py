@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from ...trace.shared import Frame
+from ...core.trace.shared import Frame
 from ..frames import is_ours, is_users
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ...trace.shared import Context
+from ...core.trace.shared import Context
+from ..gpu.memory import extent
 from ..steps.finder import StepFinder
-from ..virtual.memory import extent
 from .failures import describe
 from .fused import FusedKernel
 from .places import Place

@@ -13,10 +13,10 @@ from torch._dynamo.utils import counters
 from torch._dynamo.variables import TorchInGraphFunctionVariable, misc
 
 from ..frames import is_ours
-from ..patching import Function, wrap
-from ..virtual import autocast
-from ..virtual.gpu import VirtualGpu
-from ..virtual.tracker import Tracker
+from ..gpu import autocast
+from ..gpu.gpu import VirtualGpu
+from ..gpu.tracker import Tracker
+from ..patches import Function, wrap
 from .failures import describe
 
 # Nothing that these call is the script's. Dynamo would compile the meta kernels and decompositions under them, and

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...trace.file import TraceWriter
-from ..virtual.contents import Values, covers_buffer
-from ..virtual.gpu import VirtualGpu
-from ..virtual.memory import DeviceMemory, buffer_of, is_on_device
+from ...core.trace.file import TraceWriter
+from ..gpu.contents import Values, covers_buffer
+from ..gpu.gpu import VirtualGpu
+from ..gpu.memory import DeviceMemory, buffer_of, is_on_device
 
 
 class DiscreteOutputs:

@@ -3,7 +3,7 @@
 It grows with NCCL's channels, which grow with the links' bandwidth (NVIDIA/nccl issue 864). These are users' readings.
 """
 
-from ...trace.shared import Group
+from ...core.trace.shared import Group
 
 # On four A100s with NVLink, after an all-reduce in a new group (NVIDIA/nccl issue 964).
 _PAIR_BYTES, _GROUP_BYTES = 544 << 20, 688 << 20

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ...trace.entries import Collective, CollectiveKind
-from ...trace.shared import Group
-from ..virtual.gpu import VirtualGpu
-from ..virtual.memory import buffer_of, is_on_device
+from ...core.trace.entries import Collective, CollectiveKind
+from ...core.trace.shared import Group
+from ..gpu.gpu import VirtualGpu
+from ..gpu.memory import buffer_of, is_on_device
 from .buffers import TO_EACH_PEER, peer_bytes, ring_bytes
 from .work import Work
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ..gpu.gpu import VirtualGpu
 from ..imports import when_imported
-from ..patching import Function, wrap
-from ..virtual.gpu import VirtualGpu
+from ..patches import Function, wrap
 
 
 def install(gpu: VirtualGpu) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..patching import Function, wrap
-from ..virtual.backend import native
-from ..virtual.gpu import VirtualGpu
-from ..virtual.refusals import devices as refusals
+from ..gpu.backend import native
+from ..gpu.gpu import VirtualGpu
+from ..gpu.refusals import devices as refusals
+from ..patches import Function, wrap
 
 
 class Devices:

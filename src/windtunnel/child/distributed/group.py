@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 
-from ...trace.entries import CollectiveKind
-from ...trace.shared import Group
-from ..virtual.backend import native
-from ..virtual.gpu import VirtualGpu
+from ...core.trace.entries import CollectiveKind
+from ...core.trace.shared import Group
+from ..gpu.backend import native
+from ..gpu.gpu import VirtualGpu
 from .backend import Backend
 from .communicator import Communicator
 from .mirror import Mirror

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..virtual.gpu import VirtualGpu
+from ..gpu.gpu import VirtualGpu
 from . import deepspeed, pipelining, saving, shortcuts, spawning
 from .devices import Devices
 

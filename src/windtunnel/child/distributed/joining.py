@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..patching import Function, wrap
-from ..virtual.gpu import VirtualGpu
+from ..gpu.gpu import VirtualGpu
+from ..patches import Function, wrap
 from .backend import Backend
 from .group import VirtualGroup
 from .store import LoneStore

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 
-from ..virtual.contents import Typical, Values, covers_buffer
-from ..virtual.gpu import VirtualGpu
-from ..virtual.host_weights import is_hollow
-from ..virtual.memory import buffer_of
+from ..gpu.contents import Typical, Values, covers_buffer
+from ..gpu.gpu import VirtualGpu
+from ..gpu.host_weights import is_hollow
+from ..gpu.memory import buffer_of
 
 # A larger tensor on the host is weights or gradients, whose values nobody reads and whose pages we leave untouched.
 _MOST_HOST_BYTES = 32 << 20

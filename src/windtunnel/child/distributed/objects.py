@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ...trace.entries import CollectiveKind
-from ..patching import Function
-from ..virtual.gpu import VirtualGpu
+from ...core.trace.entries import CollectiveKind
+from ..gpu.gpu import VirtualGpu
+from ..patches import Function
 from .group import VirtualGroup
 from .joining import c10d, replace
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..imports import when_imported
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 
 
 def install() -> None:

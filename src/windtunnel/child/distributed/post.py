@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from ...trace.entries import Letter
-from ..virtual.contents import known_values
-from ..virtual.gpu import VirtualGpu
+from ...core.trace.entries import Letter
+from ..gpu.contents import known_values
+from ..gpu.gpu import VirtualGpu
 
 _MOST_NUMBERS = 256
 _NUMBER_DTYPES = (torch.int64, torch.int32, torch.bool)

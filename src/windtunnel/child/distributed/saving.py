@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..imports import when_imported
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 
 
 def install() -> None:

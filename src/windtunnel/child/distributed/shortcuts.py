@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..imports import when_imported
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 
 MOST_RANKS_WALKED = 64
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..gpu.gpu import VirtualGpu
 from ..imports import when_imported
-from ..patching import wrap
-from ..virtual.gpu import VirtualGpu
+from ..patches import wrap
 
 
 class _Finished:

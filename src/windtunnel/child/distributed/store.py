@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from ..virtual.backend import native
-from ..virtual.gpu import VirtualGpu
+from ..gpu.backend import native
+from ..gpu.gpu import VirtualGpu
 
 
 class LoneStore(native._distributed_c10d.Store):  # type: ignore[misc]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..virtual.backend import native
+from ..gpu.backend import native
 
 _queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 

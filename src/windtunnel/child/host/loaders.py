@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..patching import Function, wrap
-from ..virtual.backend import native
+from ..gpu.backend import native
+from ..patches import Function, wrap
 from . import tally
 from .meter import HostMeter, private_bytes
 

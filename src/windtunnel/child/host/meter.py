@@ -6,7 +6,7 @@ import re
 import resource
 import sys
 
-from ...trace.host import HostUse
+from ...core.trace.host import HostUse
 from . import tally
 
 _NOTHING = HostUse(0, 0, 0, 0, 0)

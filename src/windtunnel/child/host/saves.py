@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ...trace.file import TraceWriter
-from ...trace.host import Saved, TrainingState
+from ...core.trace.file import TraceWriter
+from ...core.trace.host import Saved, TrainingState
+from ..gpu.backend import native
+from ..gpu.host_weights import is_hollow
+from ..gpu.operators import tensors_in
 from ..imports import when_imported
-from ..patching import Function, wrap
-from ..virtual.backend import native
-from ..virtual.host_weights import is_hollow
-from ..virtual.operators import tensors_in
+from ..patches import Function, wrap
 from . import tally
 
 

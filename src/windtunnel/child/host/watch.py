@@ -1,6 +1,6 @@
 """Puts the watch on the host together."""
 
-from ...trace.host import TrainingState
+from ...core.trace.host import TrainingState
 from ..steps.finder import StepFinder
 from . import loaders, saves
 from .meter import HostMeter

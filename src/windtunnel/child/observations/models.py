@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..gpu.operators import tensors_in
 from ..steps.modules import Modules
-from ..virtual.operators import tensors_in
 from .observer import Observer, stack_here
 
 # transformers 5 has renamed it, and deprecates the older name.

@@ -4,9 +4,9 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from ...trace.entries import Note
-from ...trace.file import TraceWriter
-from ...trace.shared import Frame
+from ...core.trace.entries import Note
+from ...core.trace.file import TraceWriter
+from ...core.trace.shared import Frame
 from ..frames import is_ours, is_users, link_frames
 
 

@@ -4,9 +4,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ...trace.shared import Frame
+from ...core.trace.shared import Frame
 from ..imports import when_imported
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 from .observer import Observer, is_called_by_user, stack_here
 
 _SEEDERS = ("seed", "setstate", "set_state")

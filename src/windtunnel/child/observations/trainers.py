@@ -4,9 +4,9 @@ import json
 from types import ModuleType
 from typing import Any
 
-from ...trace.shared import Frame
+from ...core.trace.shared import Frame
 from ..imports import when_imported
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 from .observer import Observer, stack_here
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ...trace.shared import Frame
-from ..patching import Function, wrap
+from ...core.trace.shared import Frame
+from ..gpu.operators import tensors_in
+from ..patches import Function, wrap
 from ..steps.finder import StepFinder
-from ..virtual.operators import tensors_in
 from . import seeding
 from .models import ModelWatcher
 from .observer import Observer, is_called_by_user, stack_here

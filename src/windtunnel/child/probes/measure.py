@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...trace.shared import Frame, users_line
+from ...core.trace.shared import Frame, users_line
 from ..ending import Survived, describe, follow, print_traceback, stack_of
 from ..imports import when_imported
-from ..patching import Function, wrap
+from ..patches import Function, wrap
 from ..script import leave
 
 _KINDS = ("forward", "backward", "optimizer")

@@ -11,12 +11,12 @@ from typing import NoReturn
 
 import torch
 
-from ...trace.entries import EndReason, Note, StepEnds, StepKind
-from ...trace.later import LIMITED, STAGE
+from ...core.trace.entries import EndReason, Note, StepEnds, StepKind
+from ...core.trace.later import LIMITED, STAGE
+from ..fastforward.skipping import Skipper
+from ..fastforward.stages import find_stages
 from ..frames import is_users
-from ..later.skipping import Skipper
-from ..later.stages import find_stages
-from ..virtual.gpu import VirtualGpu
+from ..gpu.gpu import VirtualGpu
 from .modules import Modules
 from .stopping import MOST_STEPS, Sample, reason_to_stop
 

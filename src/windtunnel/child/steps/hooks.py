@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...trace.entries import LoaderWait
-from ..patching import Function, wrap
+from ...core.trace.entries import LoaderWait
+from ..patches import Function, wrap
 from .finder import StepFinder
 
 

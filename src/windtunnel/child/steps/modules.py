@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ...trace.entries import Role, Tag
-from ..virtual.backend import native
-from ..virtual.gpu import VirtualGpu
-from ..virtual.memory import buffer_of, is_on_device
-from ..virtual.operators import tensors_in
+from ...core.trace.entries import Role, Tag
+from ..gpu.backend import native
+from ..gpu.gpu import VirtualGpu
+from ..gpu.memory import buffer_of, is_on_device
+from ..gpu.operators import tensors_in
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...trace.entries import EndReason
-from ...trace.growth import HORIZON_STEPS, WINDOW_STEPS, growth_per_step
+from ...core.trace.entries import EndReason
+from ...core.trace.growth import HORIZON_STEPS, WINDOW_STEPS, growth_per_step
 
 # Steps without a new peak before memory counts as steady: where all steps are alike, and where their sizes vary.
 _QUIET_STEPS_IF_ALIKE, _QUIET_STEPS_IF_VARIED = 2, 12

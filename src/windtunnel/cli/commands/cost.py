@@ -5,20 +5,20 @@ from typing import Annotated
 
 from rich.console import Console
 
+from windtunnel.analysis.cost.estimate import estimate
+from windtunnel.analysis.cost.question import ask
+from windtunnel.analysis.cost.reading import parse_peak
 from windtunnel.cli.answer import JsonOption, answer, invocation
 from windtunnel.cli.options.cost import CostOptions
 from windtunnel.cli.options.gpu import GpuFileOption, GpuOption
 from windtunnel.cli.options.groups import Text, option, with_option_groups
 from windtunnel.cli.options.page import HtmlOption, check_page_path, write_page
 from windtunnel.cli.suggestions.cost import after_cost
-from windtunnel.cost.estimate import estimate
-from windtunnel.cost.question import ask
-from windtunnel.cost.reading import parse_peak
-from windtunnel.hardware.choice import choose_gpu
-from windtunnel.quantities.counts import parse_count, parse_flops, parse_share, read_option
+from windtunnel.core.hardware.choice import choose_gpu
+from windtunnel.core.results.cost import CostReport
+from windtunnel.core.units.counts import parse_count, parse_flops, parse_share, read_option
 from windtunnel.render.cost import show_cost
 from windtunnel.render.next_steps import print_next
-from windtunnel.results.cost import CostReport
 
 _work, _hardware = partial(option, "Work"), partial(option, "Hardware")
 

@@ -8,9 +8,9 @@ import typer
 
 from windtunnel.cli.answer import JsonOption, answer
 from windtunnel.cli.options.gpu import complete_gpu
-from windtunnel.errors import InputError
-from windtunnel.quantities.counts import read_option
-from windtunnel.quantities.numbers import parse_seconds
+from windtunnel.core.errors import InputError
+from windtunnel.core.units.counts import read_option
+from windtunnel.core.units.numbers import parse_seconds
 from windtunnel.render.doctor import show_doctor
 from windtunnel.render.waiting import reading
 
@@ -44,8 +44,8 @@ def doctor(
     Example: windtunnel doctor --gpu h100 --driver 535
     """
     # Late, so that `windtunnel --help` does not compile its patterns.
-    from windtunnel.doctor.diagnosis import diagnose
-    from windtunnel.doctor.planned import Choices
+    from windtunnel.diagnose.doctor.diagnosis import diagnose
+    from windtunnel.diagnose.doctor.planned import Choices
 
     choices = Choices(gpu=gpu, driver=driver, cuda=cuda, torch=torch, image=image)
     seconds = read_option("--time-limit", time_limit, parse_seconds)

@@ -7,7 +7,7 @@ import typer
 
 from windtunnel.cli.answer import JsonOption, answer
 from windtunnel.cli.options.gpu import GpuFileOption, complete_gpu
-from windtunnel.hardware.report import describe_gpus
+from windtunnel.core.hardware.report import describe_gpus
 from windtunnel.render.gpus import show_gpus
 
 

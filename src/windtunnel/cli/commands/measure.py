@@ -9,15 +9,15 @@ from windtunnel.cli.answer import JsonOption, answer, invocation
 from windtunnel.cli.options import script as shared
 from windtunnel.cli.options.gpu import GpuFileOption, complete_gpu
 from windtunnel.cli.suggestions.real_runs import after_measure
-from windtunnel.errors import InputError
-from windtunnel.hardware.choice import choose_gpu
-from windtunnel.launch import find_interpreter
-from windtunnel.measure import WARM_UP_STEPS, as_calibration, measure_script
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware.choice import choose_gpu
 from windtunnel.rehearsal.calibration import encode_calibration, read_calibration
 from windtunnel.rehearsal.launchers.command import read_command
+from windtunnel.rehearsal.measure import WARM_UP_STEPS, as_calibration, measure_script
 from windtunnel.render.files import check_output_path, write_whole
 from windtunnel.render.measure import show_measure
 from windtunnel.render.terminal import make_console, plain
+from windtunnel.runtime import find_interpreter
 
 SETTINGS = shared.SETTINGS
 

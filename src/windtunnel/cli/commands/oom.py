@@ -9,9 +9,9 @@ import typer
 
 from windtunnel.cli.answer import JsonOption, answer
 from windtunnel.cli.options.gpu import GpuFileOption, complete_gpu
-from windtunnel.errors import InputError
-from windtunnel.hardware.choice import choose_gpu
-from windtunnel.oom import explain_file, explain_readings
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware.choice import choose_gpu
+from windtunnel.diagnose.oom import explain_file, explain_readings
 from windtunnel.render.oom import show_oom
 from windtunnel.render.waiting import reading
 

@@ -10,8 +10,8 @@ from windtunnel.cli.options.groups import with_option_groups
 from windtunnel.cli.options.plan import PlanOptions
 from windtunnel.cli.options.rehearsal import RehearsalOptions
 from windtunnel.cli.suggestions.rehearsals import after_plan
-from windtunnel.errors import InputError
-from windtunnel.plan import check_global_batch, draft_plan, rehearse_plan
+from windtunnel.core.errors import InputError
+from windtunnel.rehearsal.plan import check_global_batch, draft_plan, rehearse_plan
 from windtunnel.rehearsal.policy import read_policy
 from windtunnel.rehearsal.world import make_world
 from windtunnel.render.terminal import print_error

@@ -20,7 +20,7 @@ from windtunnel.cli.options.script import (
     split_words,
 )
 from windtunnel.cli.suggestions.real_runs import after_repro
-from windtunnel.quantities.numbers import parse_number
+from windtunnel.core.units.numbers import parse_number
 from windtunnel.render.repro import show_repro
 from windtunnel.render.waiting import activity
 
@@ -68,9 +68,9 @@ def repro(
     The script really runs, and its writes go to a scratch folder. For ranks: windtunnel repro torchrun ... train.py
     """
     # Late, so that `windtunnel --help` does not wait for these.
-    from windtunnel.repro.check import check
-    from windtunnel.repro.request import Request, parse_horizon
-    from windtunnel.seeds.metrics import read_printed_metric
+    from windtunnel.diagnose.repro.check import check
+    from windtunnel.diagnose.repro.request import Request, parse_horizon
+    from windtunnel.diagnose.seeds.metrics import read_printed_metric
 
     request = Request(
         job=choose_job(words, module),

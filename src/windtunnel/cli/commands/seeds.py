@@ -19,10 +19,10 @@ from windtunnel.cli.options.script import (
     split_words,
 )
 from windtunnel.cli.suggestions.real_runs import after_seeds
-from windtunnel.errors import InputError
-from windtunnel.launch.interpreter import check_system
+from windtunnel.core.errors import InputError
 from windtunnel.render.seeds import show_latex, show_markdown, show_seeds
 from windtunnel.render.waiting import activity
+from windtunnel.runtime.interpreter import check_system
 
 SETTINGS = script.SETTINGS
 
@@ -109,9 +109,9 @@ def seeds(
     """
     check_system()
     # Late, since these need POSIX.
-    from windtunnel.seeds.request import Request, choose_metric, choose_seeds
-    from windtunnel.seeds.slurm import choose_sbatch_options
-    from windtunnel.seeds.study import run_study
+    from windtunnel.diagnose.seeds.request import Request, choose_metric, choose_seeds
+    from windtunnel.diagnose.seeds.slurm import choose_sbatch_options
+    from windtunnel.diagnose.seeds.study import run_study
 
     if form and as_json:
         raise InputError("Give --format or --json, not both.")

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
+from windtunnel.analysis.cost import Length
 from windtunnel.cli.options.groups import Text, option
-from windtunnel.cost import Length
-from windtunnel.errors import InputError
-from windtunnel.hardware import find_gpu
-from windtunnel.quantities.counts import parse_count, read_option
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.units.counts import parse_count, read_option
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.compare.batch import BatchChoice
 from windtunnel.rehearsal.compare.ranking import Comparison, rented_cards

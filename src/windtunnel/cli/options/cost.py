@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
+from windtunnel.analysis.cost.live import fetch_offers
+from windtunnel.analysis.cost.pricing import OFFERS_CURRENCY, PriceBook
+from windtunnel.analysis.cost.reading import Purse, parse_delay, parse_discount, read_failures
+from windtunnel.analysis.cost.terms import Extras, Length, Terms
 from windtunnel.cli.options.groups import Text, option
-from windtunnel.cost.live import fetch_offers
-from windtunnel.cost.pricing import OFFERS_CURRENCY, PriceBook
-from windtunnel.cost.reading import Purse, parse_delay, parse_discount, read_failures
-from windtunnel.cost.terms import Extras, Length, Terms
-from windtunnel.errors import InputError
-from windtunnel.quantities.counts import parse_amount, parse_count, parse_share, parse_span, read_option
+from windtunnel.core.errors import InputError
+from windtunnel.core.units.counts import parse_amount, parse_count, parse_share, parse_span, read_option
 
 _length = partial(option, "Length of the whole run (default: read from the script)")
 _money = partial(option, "Price and limits")

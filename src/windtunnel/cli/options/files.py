@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+from windtunnel.analysis.memory.snapshot import make_snapshot
+from windtunnel.analysis.timing import predict_spans
 from windtunnel.cli.command_line import CommandLine
 from windtunnel.cli.options.groups import option
 from windtunnel.cli.options.page import HtmlOption, check_page_path, write_page
-from windtunnel.memory.snapshot import make_snapshot
+from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal.rehearse import Rehearsed
 from windtunnel.render.files import check_output_path, write_whole
 from windtunnel.render.terminal import print_error
 from windtunnel.render.timeline import timeline_file
-from windtunnel.results.run import RunReport
-from windtunnel.timing import predict_spans
 
 _file = partial(option, "Options", "FILE")
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from windtunnel.hardware import all_gpus
+from windtunnel.core.hardware import all_gpus
 
 
 def complete_gpu(incomplete: str) -> list[str]:

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from windtunnel.cli.command_line import CommandLine
+from windtunnel.core.results.cost import CostReport
+from windtunnel.core.results.run import RunReport
 from windtunnel.render.files import check_output_path, write_whole
-from windtunnel.results.cost import CostReport
-from windtunnel.results.run import RunReport
 
 HtmlOption = Annotated[
     Path | None,

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated
 
 from windtunnel.cli.options.groups import Text, option
-from windtunnel.plan import Choices
+from windtunnel.rehearsal.plan import Choices
 
 _job = partial(option, "The job")
 _count = partial(_job, "N", min=1)

@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 from msgspec.structs import replace
 from rich.console import Console
 
+from windtunnel.analysis.memory.profile import profile_step
 from windtunnel.cli.answer import JsonOption, answer, invocation
 from windtunnel.cli.command_line import CommandLine
 from windtunnel.cli.options import script as shared
@@ -16,12 +17,12 @@ from windtunnel.cli.options.cost import CostOptions, LengthOptions
 from windtunnel.cli.options.files import RehearsalFiles
 from windtunnel.cli.options.gpu import GpuFileOption, GpuOption
 from windtunnel.cli.options.groups import Text, option
-from windtunnel.errors import InputError
-from windtunnel.hardware import Gpu
-from windtunnel.hardware.choice import choose_gpu
-from windtunnel.hardware.links import Interconnect, parse_interconnect
-from windtunnel.launch import Interpreter, Job, find_interpreter
-from windtunnel.memory.profile import profile_step
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.hardware.choice import choose_gpu
+from windtunnel.core.hardware.links import Interconnect, parse_interconnect
+from windtunnel.core.results.plan import PlanReport
+from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, parse_steps
 from windtunnel.rehearsal.attempt import Output
 from windtunnel.rehearsal.calibration import calibrate
@@ -36,8 +37,7 @@ from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.plan import show_plan
 from windtunnel.render.progress import shown_progress
 from windtunnel.render.run import show_run
-from windtunnel.results.plan import PlanReport
-from windtunnel.results.run import RunReport
+from windtunnel.runtime import Interpreter, Job, find_interpreter
 
 _general = partial(option, "Options")
 _ranks = partial(option, "Many GPUs")

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from windtunnel.errors import InputError
-from windtunnel.launch import Job, Limits, make_job
-from windtunnel.quantities.numbers import parse_bytes, parse_seconds
+from windtunnel.core.errors import InputError
+from windtunnel.core.units.numbers import parse_bytes, parse_seconds
+from windtunnel.runtime import Job, Limits, make_job
 
 SETTINGS = {"allow_interspersed_args": False}
 """For Click: all that follows the script or the module is the script's."""

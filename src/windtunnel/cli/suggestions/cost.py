@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from windtunnel.cli.command_line import CommandLine
-from windtunnel.hardware.links import USUAL_GPUS_PER_NODE
+from windtunnel.core.hardware.links import USUAL_GPUS_PER_NODE
+from windtunnel.core.results.cost import CostReport
 from windtunnel.render.next_steps import NextStep
-from windtunnel.results.cost import CostReport
 
 
 def after_cost(report: CostReport, typed: CommandLine) -> Iterator[NextStep]:

@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import Path
 
 from windtunnel.cli.command_line import CommandLine
+from windtunnel.core.results.measure import MeasureReport
+from windtunnel.core.results.repro import ReproReport
+from windtunnel.core.results.seeds import SeedsReport
 from windtunnel.rehearsal.calibration import can_calibrate
 from windtunnel.render.next_steps import NextStep
-from windtunnel.results.measure import MeasureReport
-from windtunnel.results.repro import ReproReport
-from windtunnel.results.seeds import SeedsReport
 
 _MOST = 2
 _MOST_SEEDS_SUGGESTED = 50

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import islice
 
 from windtunnel.cli.command_line import CommandLine
-from windtunnel.hardware import find_gpu
-from windtunnel.launch import Job
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.plan import PlanReport
+from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal.fit.option import find_varied, likely_batch_option
 from windtunnel.rehearsal.world import World
 from windtunnel.render.next_steps import NextStep
-from windtunnel.results.plan import PlanReport
-from windtunnel.results.run import RunReport
+from windtunnel.runtime import Job
 
 _MOST = 2
 _SAVED_BY_4_BITS = 0.75

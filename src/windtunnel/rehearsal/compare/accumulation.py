@@ -1,11 +1,11 @@
 """What accumulating gradients would do to a rehearsed step."""
 
+from windtunnel.analysis.timing import predict_step_seconds
+from windtunnel.core.results.time import Time
+from windtunnel.core.trace.entries import Alloc, Free, Launch, StepEnds, Tag
+from windtunnel.core.trace.steps import find_steps
 from windtunnel.rehearsal.compare.stage import Played
 from windtunnel.rehearsal.length import micro_batches_per_step
-from windtunnel.results.time import Time
-from windtunnel.timing import predict_step_seconds
-from windtunnel.trace.entries import Alloc, Free, Launch, StepEnds, Tag
-from windtunnel.trace.steps import find_steps
 
 
 def unseen_gradient_bytes(played: Played) -> int:

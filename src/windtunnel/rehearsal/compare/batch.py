@@ -6,19 +6,19 @@ from math import inf, isqrt
 
 import msgspec
 
-from windtunnel.cost import Length, cost_of_steps
-from windtunnel.errors import InputError
-from windtunnel.hardware import Gpu
+from windtunnel.analysis.cost import Length, cost_of_steps
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.results.compare import Candidate
+from windtunnel.core.results.cost import Cost
+from windtunnel.core.results.fit import Fit
+from windtunnel.core.trace.entries import Collective
 from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.compare.accumulation import accumulated_time, unseen_gradient_bytes
 from windtunnel.rehearsal.compare.stage import Played, Stage
 from windtunnel.rehearsal.fit.option import Varied
 from windtunnel.rehearsal.length import UnknownLengthError, find_length, micro_batches_per_step
 from windtunnel.rehearsal.world import World, make_world
-from windtunnel.results.compare import Candidate
-from windtunnel.results.cost import Cost
-from windtunnel.results.fit import Fit
-from windtunnel.trace.entries import Collective
 
 _OWN_BATCHES = "The option of --fit is the batch of one GPU, and every GPU has a batch of its own."
 _ACCUMULATED = (

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from functools import cache
 
-from windtunnel.hardware import Gpu
-from windtunnel.memory import usable_bytes
-from windtunnel.memory.replay import replay
+from windtunnel.analysis.memory import usable_bytes
+from windtunnel.analysis.memory.replay import replay
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.trace.entries import Alloc, Entry, Fact, Free, Launch
+from windtunnel.core.trace.shared import Kernel, TensorSpec
+from windtunnel.core.trace.staging import TYPICAL_SM_COUNT, find_staging
 from windtunnel.rehearsal.attempt import card_facts
 from windtunnel.rehearsal.compare.handlers import may_be_caught
 from windtunnel.rehearsal.failures import find_failure
 from windtunnel.rehearsal.full_card import positions_with
 from windtunnel.rehearsal.rehearse import Rehearsed
-from windtunnel.trace.entries import Alloc, Entry, Fact, Free, Launch
-from windtunnel.trace.shared import Kernel, TensorSpec
-from windtunnel.trace.staging import TYPICAL_SM_COUNT, find_staging
 
 
 def carry(rehearsed: Rehearsed, gpu: Gpu) -> Rehearsed | None:

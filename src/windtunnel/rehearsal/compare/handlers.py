@@ -4,7 +4,7 @@ import ast
 import tokenize
 from functools import cache
 
-from windtunnel.trace.shared import Frame
+from windtunnel.core.trace.shared import Frame
 
 _ITS_CLASSES = {"OutOfMemoryError", "RuntimeError", "Exception", "BaseException"}
 _WAYS_OUT = (ast.Return, ast.Continue, ast.Break)

@@ -7,15 +7,15 @@ from math import inf
 
 import msgspec
 
-from windtunnel.cost import Terms
-from windtunnel.hardware import Gpu, all_gpus, mig_slices
-from windtunnel.hardware.prices import listed_offers
+from windtunnel.analysis.cost import Terms
+from windtunnel.core.hardware import Gpu, all_gpus, mig_slices
+from windtunnel.core.hardware.prices import listed_offers
+from windtunnel.core.results.compare import Candidate
+from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal.compare.batch import BatchChoice, BatchPlanner
 from windtunnel.rehearsal.compare.stage import Played, Stage
 from windtunnel.rehearsal.progress import SILENT, Progress
 from windtunnel.rehearsal.rehearse import Rehearsed
-from windtunnel.results.compare import Candidate
-from windtunnel.results.run import RunReport
 
 # Another trace moves the need a little, by its workspaces. A slice far below it is not worth a rehearsal.
 _LEAST_SHARE_OF_NEED = 0.8

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from windtunnel.errors import NoVerdictError
+from windtunnel.core.errors import NoVerdictError
+from windtunnel.core.results.compare import Candidate
+from windtunnel.core.results.run import RunReport
+from windtunnel.core.trace.entries import Fact
 from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.compare.carry import carry
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import Rehearsed, observe, report_on
-from windtunnel.results.compare import Candidate
-from windtunnel.results.run import RunReport
-from windtunnel.trace.entries import Fact
 
 # Traces are large, and cards come in an order in which those that could share one are neighbours.
 _MOST_KEPT = 6

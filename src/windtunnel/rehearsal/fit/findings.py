@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from windtunnel.results.common import Finding
-from windtunnel.results.fit import Fit
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fit import Fit
 
 
 def fit_findings(fit: Fit) -> Iterator[Finding]:

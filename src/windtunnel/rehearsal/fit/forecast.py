@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable
 from itertools import accumulate
 from math import log
 
-from windtunnel.hardware import Gpu
-from windtunnel.memory import usable_bytes
-from windtunnel.memory.replay import replay
+from windtunnel.analysis.memory import usable_bytes
+from windtunnel.analysis.memory.replay import replay
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.trace.entries import Alloc, Entry, Free, Launch
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.trace.entries import Alloc, Entry, Free, Launch
 
 LARGEST_VALUE = 1 << 30
 # A trace is replayed a dozen times for each forecast, so a long one is cut to its first steps.

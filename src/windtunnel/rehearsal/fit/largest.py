@@ -5,7 +5,9 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from windtunnel.memory import CONTEXT_BYTES, usable_bytes
+from windtunnel.analysis.memory import CONTEXT_BYTES, usable_bytes
+from windtunnel.core.results.fit import Fit
+from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal.attempt import Output, Setup
 from windtunnel.rehearsal.fit.findings import fit_findings
 from windtunnel.rehearsal.fit.forecast import LARGEST_VALUE, Footprint, Forecast
@@ -14,8 +16,6 @@ from windtunnel.rehearsal.fit.search import Bracket
 from windtunnel.rehearsal.fit.trials import Trials
 from windtunnel.rehearsal.progress import SILENT, Progress
 from windtunnel.rehearsal.rehearse import Rehearsed
-from windtunnel.results.fit import Fit
-from windtunnel.results.run import RunReport
 
 # Not 1: batch norm refuses it, and views stand in for copies that every larger batch makes.
 _FIRST_VALUE = 2

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from windtunnel.errors import InputError
-from windtunnel.launch import Job
+from windtunnel.core.errors import InputError
+from windtunnel.runtime import Job
 
 _SLOT = "{}"
 _NAME = re.compile(r"(-{1,2}|\+{0,2})[A-Za-z_][\w./@-]*(?P<equals>=?)(?P<value>\d{0,9})")

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from windtunnel.errors import NoVerdictError
+from windtunnel.core.errors import NoVerdictError
+from windtunnel.core.results.fit import Outcome, Trial
 from windtunnel.rehearsal.attempt import Output, Setup
 from windtunnel.rehearsal.failures import find_failure
 from windtunnel.rehearsal.fit.forecast import Footprint, Forecast
@@ -11,7 +12,6 @@ from windtunnel.rehearsal.full_card import positions_with
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import Rehearsed, observe, report_on
 from windtunnel.rehearsal.settling import settled_attempt
-from windtunnel.results.fit import Outcome, Trial
 
 _OUTCOMES: dict[bool | None, Outcome] = {True: "fits", False: "out-of-memory", None: "no-verdict"}
 # A loop that waits for a batch larger than its data never ends, so a later rehearsal has a limit even unasked.

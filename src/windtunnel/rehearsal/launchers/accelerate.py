@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from windtunnel.errors import InputError
-from windtunnel.launch import Job, Limits, find_interpreter, run_child
+from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.launchers.options import Line
 from windtunnel.rehearsal.options import OLDEST_TORCH
+from windtunnel.runtime import Job, Limits, find_interpreter, run_child
 
 _ANSWER_FILE_NAME = "answer.json"
 _LIMITS = Limits(300, None)

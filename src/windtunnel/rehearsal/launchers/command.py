@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from windtunnel.errors import InputError
-from windtunnel.launch import Job, make_job
+from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.launchers.accelerate import read_accelerate
 from windtunnel.rehearsal.launchers.options import Line, read_deepspeed, read_torchrun
 from windtunnel.rehearsal.world import World, make_world
+from windtunnel.runtime import Job, make_job
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
 _PYTHON = re.compile(r"python[\d.]*")

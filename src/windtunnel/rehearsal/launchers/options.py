@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from windtunnel.errors import InputError
+from windtunnel.core.errors import InputError
 
 # Any other option takes a value. From torch 2.14's and DeepSpeed 0.19's parsers, with "-" for "_".
 _TORCHRUN_FLAGS = {"m", "module", "standalone", "no-python", "run-path", "use-env", "virtual-local-rank"}

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from windtunnel.hardware.gpu import CalibratedGpu
-from windtunnel.memory import CONTEXT_BYTES
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.analysis.memory import CONTEXT_BYTES
+from windtunnel.core.hardware.gpu import CalibratedGpu
+from windtunnel.core.trace.entries import AllocatorSettings, Fact, Guess, Launch, Note
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt, Setup
 from windtunnel.rehearsal.report.compiled import compile_assumptions
-from windtunnel.trace.entries import AllocatorSettings, Fact, Guess, Launch, Note
 
 _NOTES = {
     "host-weights-skipped": "Large weights were not initialised on the host. Any result computed there is made up.",

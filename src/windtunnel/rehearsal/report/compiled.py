@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from windtunnel.core.results.common import Finding
+from windtunnel.core.trace.entries import Note
+from windtunnel.core.trace.shared import users_line
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.results.common import Finding
-from windtunnel.trace.entries import Note
-from windtunnel.trace.shared import users_line
 
 _COMPILER_FILE = re.compile(r"torch[/\\](_dynamo[/\\](eval_frame|backends)|_functorch[/\\]_aot_autograd|_inductor)")
 _MOST_OFTEN = "Compiled code is most often faster and smaller."

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.results.common import Finding, Severity
+from windtunnel.core.results.run import Memory
+from windtunnel.core.trace import later
+from windtunnel.core.trace.entries import Note
+from windtunnel.core.trace.host import Saved
+from windtunnel.core.trace.shared import Frame, users_line
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.length import micro_batches_per_step
-from windtunnel.results.common import Finding, Severity
-from windtunnel.results.run import Memory
-from windtunnel.trace import later
-from windtunnel.trace.entries import Note
-from windtunnel.trace.host import Saved
-from windtunnel.trace.shared import Frame, users_line
 
 _LEAST_REPORTED_BYTES = 16 << 20
 

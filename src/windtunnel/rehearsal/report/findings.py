@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from windtunnel.allocator import Settings
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.allocator import Settings
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.run import Memory
+from windtunnel.core.trace.entries import Alloc, AllocatorSettings, MemoryFraction, Note
+from windtunnel.core.trace.shared import users_line
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.results.common import Finding
-from windtunnel.results.run import Memory
-from windtunnel.trace.entries import Alloc, AllocatorSettings, MemoryFraction, Note
-from windtunnel.trace.shared import users_line
 
 _NOTES = {
     "opaque-kernel": (

@@ -3,10 +3,10 @@
 import re
 from functools import cache
 
+from windtunnel.core.results.common import Finding, Severity
+from windtunnel.core.trace.entries import Guess
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.value_use import Source
-from windtunnel.results.common import Finding, Severity
-from windtunnel.trace.entries import Guess
 
 _MESSAGES = {
     "shape": "A shape depends on values that a rehearsal does not compute. It was taken as large as it can be: {}.",

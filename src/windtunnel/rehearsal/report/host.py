@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
+from windtunnel.core.results.host import Host, HostParts
+from windtunnel.core.trace.host import HostUse, Saved, TrainingState
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.world import World
-from windtunnel.results.host import Host, HostParts
-from windtunnel.trace.host import HostUse, Saved, TrainingState
 
 
 def assess_host(seen: Attempt, world: World) -> Host:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.run import Memory
+from windtunnel.core.trace.entries import Note
+from windtunnel.core.trace.shared import users_line
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.results.common import Finding
-from windtunnel.results.run import Memory
-from windtunnel.trace.entries import Note
-from windtunnel.trace.shared import users_line
 
 _MOST_NAMED = 4
 _UNSEEN_KERNELS = {

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from windtunnel.quantities.numbers import format_bytes
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.world import Ranks, Traffic
+from windtunnel.core.trace.entries import Collective, Note, Outside
+from windtunnel.core.trace.shared import users_line
+from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.world import World
-from windtunnel.results.common import Finding
-from windtunnel.results.world import Ranks, Traffic
-from windtunnel.trace.entries import Collective, Note, Outside
-from windtunnel.trace.shared import users_line
 
 # A collective this small carries a loss or a count, and not a model's gradients or activations.
 _MOST_METRIC_BYTES = 64

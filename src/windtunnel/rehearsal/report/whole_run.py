@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from windtunnel.cost import Terms, cost_of_steps
-from windtunnel.cost.pricing import describe_price
-from windtunnel.hardware import Gpu
+from windtunnel.analysis.cost import Terms, cost_of_steps
+from windtunnel.analysis.cost.pricing import describe_price
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.results.common import Finding, by_severity
+from windtunnel.core.results.cost import Cost
+from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.time import Time
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.length import UnknownLengthError, find_length
-from windtunnel.results.common import Finding, by_severity
-from windtunnel.results.cost import Cost
-from windtunnel.results.run import RunReport
-from windtunnel.results.time import Time
 
 
 def add_cost(report: RunReport, seen: Attempt, gpu: Gpu, terms: Terms) -> RunReport:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from windtunnel.quantities.numbers import format_bytes
-from windtunnel.results.run import Sample
+from windtunnel.core.results.run import Sample
+from windtunnel.core.units.numbers import format_bytes
 
 CATEGORIES = ("parameters", "optimizer_state", "gradients", "other", "activations", "temporaries")
 """From the bottom of the stack up: what stays lies under what comes and goes."""

@@ -9,7 +9,10 @@ from typing import Any
 import jinja2
 from msgspec.structs import asdict, replace
 
-from windtunnel.quantities.numbers import format_bytes, format_seconds
+from windtunnel.core.results.cost import CostReport
+from windtunnel.core.results.plan import PlanReport
+from windtunnel.core.results.run import RunReport
+from windtunnel.core.units.numbers import format_bytes, format_seconds
 from windtunnel.render.advice import show_kernels, show_tried
 from windtunnel.render.compare import show_comparison
 from windtunnel.render.cost import show_cost
@@ -19,9 +22,6 @@ from windtunnel.render.html.charts import CATEGORIES, bars, memory_chart
 from windtunnel.render.plan import show_plan
 from windtunnel.render.run import show_answer, show_small_print
 from windtunnel.render.terminal import place, plain
-from windtunnel.results.cost import CostReport
-from windtunnel.results.plan import PlanReport
-from windtunnel.results.run import RunReport
 
 _LISTED, _LINES_AROUND = 8, 2
 

@@ -19,8 +19,8 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ...frames import is_users
-from ...patching import Function, wrap
-from ...virtual.gpu import VirtualGpu
+from ...gpu.gpu import VirtualGpu
+from ...patches import Function, wrap
 from . import padding
 from .interface import Interface
 

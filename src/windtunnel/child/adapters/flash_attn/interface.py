@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...virtual.contents import known_values
-from ...virtual.gpu import VirtualGpu
+from ...gpu.contents import known_values
+from ...gpu.gpu import VirtualGpu
 from .kernels import Problem, attend, typical_length
 
 NO_WINDOW = (-1, -1)

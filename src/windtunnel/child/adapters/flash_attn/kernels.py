@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....allocator.settings import round_up
-from ...virtual.contents import known_values
-from ...virtual.gpu import VirtualGpu
+from ....core.allocator.settings import round_up
+from ...gpu.contents import known_values
+from ...gpu.gpu import VirtualGpu
 from ..launches import launch
 
 _ALIGNMENT, _WIDEST_HEAD, _QUERY_BLOCK = 8, 256, 128

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...patching import Function, wrap
+from ...patches import Function, wrap
 
 Module = torch.nn.Module
 

@@ -1,4 +1,4 @@
-"""One process's part in a run: what it is told, and what it writes for `windtunnel.repro.records` to read."""
+"""One process's part in a run: what it is told, and what it writes for `windtunnel.diagnose.repro.records` to read."""
 
 import contextlib
 import hashlib

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...frames import is_ours
-from ...patching import Function, wrap
+from ...patches import Function, wrap
 from .fingerprint import PLAIN, tensors_in
 from .ledger import Inputs, Ledger, Where
 from .modules import ModuleTracker

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ...patching import Function, wrap
+from ...patches import Function, wrap
 from ...script import leave
 from .fingerprint import local, tensors_in, unwatched
 from .ledger import Ledger

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from ....imports import when_imported
-from ....patching import Function, StandIn, wrap, wrap_native
+from ....patches import Function, StandIn, wrap, wrap_native
 from ..callers import direct_place
 from ..probe import Probe
 

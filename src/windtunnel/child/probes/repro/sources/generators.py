@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ....imports import when_imported
-from ....patching import Function, wrap
+from ....patches import Function, wrap
 from ..callers import caller
 from ..probe import Probe
 

@@ -20,7 +20,7 @@ from typing import Any, TypeGuard
 
 from .... import script
 from ....imports import when_imported
-from ....patching import Function, wrap
+from ....patches import Function, wrap
 from ..callers import Place, direct_place, is_script, user_place
 from ..probe import Probe
 

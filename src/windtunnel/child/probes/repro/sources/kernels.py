@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ....patching import wrap
+from ....patches import wrap
 from ..callers import Place
 from ..operators import Operator
 from ..probe import Probe

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import fetch
 
-from ....patching import Function, wrap
+from ....patches import Function, wrap
 from ..callers import user_place
 from ..ledger import Ledger
 from ..probe import Probe

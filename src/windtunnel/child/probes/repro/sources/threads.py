@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ....imports import when_imported
-from ....patching import Function, wrap
+from ....patches import Function, wrap
 from ..callers import direct_place
 from ..probe import Probe
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ....patching import Function, wrap_native
+from ....patches import Function, wrap_native
 from ..callers import Place, caller
 from ..probe import Probe
 

@@ -1,0 +1,170 @@
+"""What makes two runs differ, and apart from that what makes two cards differ.
+
+Most scripts do not need equal bits, so these are warnings only where the script has asked for determinism.
+"""
+
+from collections.abc import Iterator
+
+from windtunnel.analysis.advice.arithmetic import products
+from windtunnel.analysis.advice.nondeterministic import Hazard, hazard_of
+from windtunnel.analysis.advice.places import at, heaviest
+from windtunnel.analysis.advice.subject import Subject
+from windtunnel.analysis.timing import kernel_precision
+from windtunnel.core.results.common import Finding, Severity
+from windtunnel.core.trace.entries import Launch
+
+_SWITCH = "torch.use_deterministic_algorithms(True)"
+_OUTCOMES = {"mended": "mends that", "raises": "raises there", "not-covered": "does not cover that"}
+_FIXES = {
+    "mended": _SWITCH,
+    "raises": "# Use another operator there, or run it on the CPU.",
+    "not-covered": "# Compare two runs on the card: windtunnel repro SCRIPT",
+}
+_SEEDS = {
+    "torch": ("torch's generator", "torch.manual_seed(0)"),
+    "random": ("Python's generator", "random.seed(0)"),
+    "numpy.random": ("NumPy's global generator", "np.random.seed(0)"),
+    "default_rng": ("This NumPy generator", "rng = np.random.default_rng(0)"),
+}
+_DRAWS = ("native_dropout", "bernoulli", "normal", "uniform", "random", "randperm", "multinomial", "exponential")
+
+
+def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
+    """One finding for each thing that the switch would do."""
+    mode = _mode(job)
+    groups: dict[str, dict[str, Launch]] = {}
+    for launch, hazard in _hazards(job):
+        if outcome := _outcome(hazard, launch, mode):
+            groups.setdefault(outcome, {}).setdefault(hazard.called, launch)
+    for outcome, found in groups.items():
+        names = "; ".join(name + " (backward)" * (each.context.phase == "backward") for name, each in found.items())
+        place = at(next(iter(found.values())).context)
+        if outcome == "refused":
+            yield Finding(
+                code="deterministic-would-raise",
+                severity="error",
+                message=f"On a real GPU, {_SWITCH} raises here: there is no deterministic kernel for {names}.",
+                fix="# Use another operator, or give up determinism here:\n"
+                "torch.use_deterministic_algorithms(True, warn_only=True)",
+                **place,
+            )
+        else:
+            warning = " With warn_only=True it does not." if outcome == "mended" and mode == "warn-only" else ""
+            yield Finding(
+                code="nondeterministic-kernel",
+                severity=_severity(job),
+                message=f"Two runs may differ in {names}. {_SWITCH} {_OUTCOMES[outcome]}.{warning}",
+                fix=_FIXES[outcome],
+                **place,
+            )
+
+
+def cudnn_benchmark(job: Subject) -> Iterator[Finding]:
+    if tuned := [each for each in job.all_launches if each.kernel.switches.get("cudnn_benchmark")]:
+        notes = job.saw("cudnn-benchmark")
+        yield Finding(
+            code="cudnn-benchmark",
+            severity=_severity(job),
+            message="cuDNN times its algorithms anew in each run, so two runs may take different ones. "
+            "No other switch prevents that.",
+            fix="torch.backends.cudnn.benchmark = False  # it may be slower",
+            **at(notes[-1].stack if notes else tuned[0].context),
+        )
+
+
+def unseeded_generators(job: Subject) -> Iterator[Finding]:
+    places = {note.detail: at(note.stack) for note in reversed(job.saw("unseeded"))}
+    draws = (each for each in job.all_launches if _draws(each)) if job.saw("unseeded-device") else iter(())
+    if "torch" not in places and (draw := next(draws, None)):
+        places["torch"] = at(draw.context)
+    for name, place in places.items():
+        generator, fix = _SEEDS[name]
+        yield Finding(
+            code="unseeded-generator",
+            severity=_severity(job),
+            message=f"{generator} is not seeded, so each run draws other numbers here.",
+            fix=fix,
+            **place,
+        )
+
+
+def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
+    for note in job.saw("shared-generator")[:1]:
+        yield Finding(
+            code="generator-shared-by-workers",
+            severity="warning",
+            message=f"Each worker gets a copy of the data set's generator ({note.detail}), so all draw the same "
+            "numbers. torch seeds only the global generators for each worker.",
+            fix="np.random.random()  # or any global generator, in __getitem__",
+            **at(note.stack),
+        )
+
+
+def hash_seed_set_late(job: Subject) -> Iterator[Finding]:
+    for note in job.saw("hash-seed")[:1]:
+        yield Finding(
+            code="hash-seed-set-late",
+            severity="info",
+            message="Python reads PYTHONHASHSEED as it starts, so this does not fix the order of this process's sets.",
+            fix="PYTHONHASHSEED=0 python train.py",
+            **at(note.stack.caller if note.stack else None),
+        )
+
+
+def tf32_across_cards(job: Subject) -> Iterator[Finding]:
+    rounded = [each for each in products(job) if each.kernel.switches.get("tf32")]
+    if rounded := [each for each in rounded if kernel_precision(each.kernel, job.gpu).name == "tf32"]:
+        yield Finding(
+            code="tf32-differs-across-cards",
+            severity="info",
+            message="TF32 keeps 10 bits of fp32's 23, so a card without it gives other results. "
+            "Runs on one card are not affected.",
+            fix="torch.backends.cuda.matmul.allow_tf32 = False  # to compare cards\n"
+            "torch.backends.cudnn.allow_tf32 = False",
+            **at(heaviest(job, rounded).context),
+        )
+
+
+def _hazards(job: Subject) -> Iterator[tuple[Launch, Hazard]]:
+    for launch in job.all_launches:
+        # The gradient of topk, max or sort is scattered to places that are all different.
+        is_harmless = launch.context.phase == "backward" and launch.kernel.name in ("scatter", "scatter_")
+        if not is_harmless and launch.kernel.kind == "plain" and (hazard := hazard_of(launch.kernel)):
+            yield launch, hazard
+
+
+def _outcome(hazard: Hazard, launch: Launch, mode: str | None) -> str | None:
+    """What the switch would do to it, `refused` where it is on and raises, or None where it has done its work."""
+    effect, is_on = hazard.with_switch, launch.kernel.switches.get("deterministic", False)
+    if effect == "not-covered":
+        return effect
+    if not is_on:
+        return "mended" if effect.startswith("mended") else "raises"
+    if effect in ("mended", "mended-if-strict"):
+        return "mended" if effect == "mended-if-strict" and mode == "warn-only" else None
+    return "raises" if mode == "warn-only" else "refused"
+
+
+def _draws(launch: Launch) -> bool:
+    arguments = launch.kernel.arguments
+    is_random = launch.kernel.name.removesuffix("_") in _DRAWS or arguments.get("dropout_p")
+    return bool(is_random) and not arguments.get("generator") and launch.context.phase == "forward"
+
+
+def _mode(job: Subject) -> str | None:
+    """`strict`, `warn-only` or `cudnn`, where the script asks for determinism."""
+    return next((note.detail for note in job.saw("determinism")), None)
+
+
+def _severity(job: Subject) -> Severity:
+    return "warning" if _mode(job) else "info"
+
+
+RULES = (
+    nondeterministic_kernels,
+    cudnn_benchmark,
+    unseeded_generators,
+    generator_shared_by_workers,
+    hash_seed_set_late,
+    tf32_across_cards,
+)

@@ -1,0 +1,57 @@
+"""All rules, and the order in which their findings are shown."""
+
+import os
+from collections.abc import Callable, Iterable
+
+from windtunnel.analysis.advice import (
+    attention,
+    communication,
+    determinism,
+    fitting,
+    memory,
+    optimizers,
+    sizing,
+    speed,
+    tensor_cores,
+)
+from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.results.common import Finding
+
+Rule = Callable[[Subject], Iterable[Finding]]
+
+_RULES: tuple[Rule, ...] = (
+    *fitting.RULES,
+    *tensor_cores.RULES,
+    *attention.RULES,
+    *speed.RULES,
+    *optimizers.RULES,
+    *communication.RULES,
+    *sizing.RULES,
+    *memory.RULES,
+    *determinism.RULES,
+)
+
+
+def advise(job: Subject) -> list[Finding]:
+    """How to fit, then the warnings that have no gain since they are risks to the result, then the largest gain."""
+
+    def weight(finding: Finding) -> float:
+        if finding.code == "how-to-fit":
+            return 2
+        if finding.gain is None:
+            return -1 if finding.severity == "info" else 1
+        return job.worth(finding.gain)
+
+    return sorted((finding for rule in _RULES for finding in _apply(rule, job)), key=weight, reverse=True)
+
+
+def _apply(rule: Rule, job: Subject) -> list[Finding]:
+    """A rule that trips over an unforeseen trace must not cost the user the verdict."""
+    try:
+        return list(rule(job))
+    except Exception as error:
+        if os.environ.get("WINDTUNNEL_DEBUG"):
+            raise
+        message = f"Our check {rule.__name__} failed ({type(error).__name__}: {error}), so its advice is missing."
+        fix = "Please report this, with the traceback that WINDTUNNEL_DEBUG=1 prints."
+        return [Finding(code="check-failed", severity="info", message=message, fix=fix)]

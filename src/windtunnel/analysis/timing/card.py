@@ -1,0 +1,132 @@
+"""What a card sustains, as opposed to what its data sheet says."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from windtunnel.analysis.timing.architecture import Architecture, architecture_of
+from windtunnel.analysis.timing.constants import Constants, Sustained, fitted_constants
+from windtunnel.analysis.timing.precision import Precision
+from windtunnel.core.hardware import Gpu, find_gpu
+from windtunnel.core.hardware.gpu import CalibratedGpu
+
+_TYPICAL_HERTZ = 1.8e9
+# They stand in for what a specification lacks, so that kernels can still be ranked. No step time rests on them.
+_STAND_IN_FP32_TFLOPS, _STAND_IN_BYTES_PER_SECOND = 30.0, 1e12
+_TYPICAL_TFLOPS_PER_WATT = {"tensor": 0.8, "fp32": 0.08}
+_POWER_KNEE = 4
+_POWER_LIMITED_BELOW_SHARE = 0.92
+_RATE_AGAINST_FP16 = {"tf32": 0.5, "bf16": 1, "fp8": 2, "int8": 2, "fp4": 4}
+
+
+def overlapped(one: float, other: float, exponent: float = 4) -> float:
+    """The time for two things that go on at once: the longer, and a little more where they are close."""
+    longer = max(one, other)
+    return longer and longer * float((1 + (min(one, other) / longer) ** exponent) ** (1 / exponent))
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    gpu: Gpu
+    fit: Constants
+
+    @staticmethod
+    def of(gpu: Gpu) -> "Card":
+        return Card(gpu, fitted_constants())
+
+    @cached_property
+    def time_scale(self) -> float:
+        """Measured over predicted time, where the user has measured a job on it."""
+        return self.gpu.time_scale if isinstance(self.gpu, CalibratedGpu) else 1
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.gpu.compute_capability)
+
+    @cached_property
+    def cycles_per_second(self) -> float:
+        """Of all its SMs together."""
+        return self._fp32_tflops * 1e12 / (2 * self.architecture.fp32_lanes_per_sm)
+
+    @cached_property
+    def sm_count(self) -> int:
+        return self.gpu.sm_count or max(round(self.cycles_per_second / _TYPICAL_HERTZ), 1)
+
+    @cached_property
+    def l2_bytes(self) -> int:
+        return self.sm_count * self.architecture.l2_kib_per_sm * 1024
+
+    @cached_property
+    def bytes_per_second(self) -> float:
+        share = self._measured.get("bandwidth") or self.fit.bandwidth_share[self.architecture.chip]
+        return share * (self.gpu.bandwidth_bytes_per_second or _STAND_IN_BYTES_PER_SECOND)
+
+    def peak_flops_per_second(self, precision: Precision) -> float | None:
+        """None where the specification does not give it."""
+        rates, name = self.gpu.tflops, precision.name
+        tflops = rates.get(name) or (rates.get("fp16") or 0) * _RATE_AGAINST_FP16.get(name, 0)
+        return tflops * 1e12 or None
+
+    def flops_per_second(self, precision: Precision) -> float:
+        """In the inner loop of a large matrix product."""
+        peak = self.peak_flops_per_second(precision) or self._fp32_tflops * 1e12
+        if precision.name.startswith("fp64"):
+            return peak * self.fit.fp32.ceiling["64"]
+        return peak * (self._tensor_share if precision.unit == "tensor-cores" else self._fp32_share)
+
+    @cached_property
+    def is_power_limited(self) -> bool:
+        """GeForce cards accumulate in fp32 at half the rate, which keeps them within their power at full clock."""
+        return self._tensor_share < _POWER_LIMITED_BELOW_SHARE
+
+    def is_measured(self, precision: Precision) -> bool:
+        """Whether its rate in this precision was fitted to measurements of this very card."""
+        unit = "tensor" if precision.unit == "tensor-cores" else precision.name
+        return unit in self._measured and precision.name in ("fp32", "fp16", "bf16") and not self.gpu.slice_of
+
+    def memory_seconds(self, size_bytes: float) -> float:
+        """Small tensors are partly still in L2, from the kernel that made them."""
+        saving = self.fit.streaming.l2_saving * max(1 - size_bytes / self.l2_bytes, 0)
+        return size_bytes * (1 - saving) / self.bytes_per_second
+
+    def miss_share(self, reuse_bytes: float) -> float:
+        """How often data has left L2 when it is needed again, after this much else has passed."""
+        pressure = (reuse_bytes / self.l2_bytes) ** 2
+        return pressure / (1 + pressure)
+
+    def streaming_seconds(self, size_bytes: float, cycles: float = 0) -> float:
+        """A kernel that moves this much, and keeps the SMs busy for this long."""
+        return overlapped(self.memory_seconds(size_bytes), cycles / self.cycles_per_second)
+
+    @cached_property
+    def _fp32_tflops(self) -> float:
+        return self.gpu.tflops.get("fp32") or _STAND_IN_FP32_TFLOPS
+
+    @cached_property
+    def _measured(self) -> dict[str, float]:
+        return self.fit.measured.get(self.gpu.slice_of or self.gpu.id, {})
+
+    @cached_property
+    def _tensor_share(self) -> float:
+        rule = self.fit.tensor
+        return self._measured.get("tensor") or self._share("tensor", rule, rule.ceiling[self.architecture.chip])
+
+    @cached_property
+    def _fp32_share(self) -> float:
+        rule = self.fit.fp32
+        return self._measured.get("fp32") or self._share("fp32", rule, rule.ceiling[fp32_design(self.architecture)])
+
+    def _share(self, unit: str, rule: Sustained, ceiling: float) -> float:
+        """A card whose peak is high for its power lowers its clock under load."""
+        whole, architecture = find_gpu(self.gpu.slice_of) if self.gpu.slice_of else self.gpu, self.architecture
+        peak = whole.tflops.get("fp16" if unit == "tensor" else "fp32")
+        load = _TYPICAL_TFLOPS_PER_WATT[unit]
+        if peak and whole.power_watts:
+            load = peak / whole.power_watts / rule.yearly_gain ** (architecture.year - 2020)
+        elif architecture.chip == "graphics":
+            load = min(load, rule.tflops_per_watt["graphics"])
+        return 1 / overlapped(1 / ceiling, load / rule.tflops_per_watt[architecture.chip], _POWER_KNEE)
+
+
+def fp32_design(architecture: Architecture) -> str:
+    """With 128 lanes and one instruction issued a cycle, every load takes the place of a multiplication."""
+    return "128" if architecture.fp32_lanes_per_sm == 128 and architecture.year >= 2020 else "64"

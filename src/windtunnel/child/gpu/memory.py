@@ -1,0 +1,232 @@
+"""Device memory: storages with a size, a made-up address and no bytes, accounted for by the caching allocator."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...core.allocator import Block, CachingAllocator, OutOfMemory, Settings, settings_text
+from ...core.allocator.addresses import falling_addresses
+from ...core.trace.entries import (
+    Alloc,
+    AllocatorSettings,
+    EmptyCache,
+    Fact,
+    Free,
+    MemoryFraction,
+    Outside,
+    RecordStream,
+    Use,
+)
+from ...core.trace.file import TraceWriter
+from ...core.trace.shared import Context
+from .backend import aten, native, on_cpu_kernel
+from .card import TORCH_RELEASE
+from .out_of_memory import describe_out_of_memory
+
+# No process has memory here, so native code that follows a device pointer faults at once instead of corrupting ours.
+_FIRST_ADDRESS = 1 << 58
+_TIES_BY_AGE_FROM = (2, 13)
+_make_storage = native._construct_storage_from_data_pointer
+_make_tensor = native._acc.create_empty_tensor
+_current_node = native._current_autograd_node
+set_storage = on_cpu_kernel(aten.set_.source_Storage_storage_offset)
+
+
+class Buffer(weakref.ref):  # type: ignore[type-arg]
+    """What stands behind one storage. It is freed when the last tensor on that storage dies."""
+
+    __slots__ = ("content", "id", "made_by", "size_bytes")
+    id: int
+    size_bytes: int
+    made_by: int | None
+    """In backward, the number of the autograd node that made it."""
+    content: Any
+    """What is known of its values: see `contents`. None is nothing."""
+
+
+def untracked_buffer(storage: torch.UntypedStorage) -> Buffer:
+    """For a storage that C++ has laid over part of another, as `pickle` makes it do."""
+    buffer = Buffer(storage)
+    buffer.id, buffer.size_bytes, buffer.content, buffer.made_by = 0, native.StorageBase.nbytes(storage), None, None
+    return buffer
+
+
+def is_on_device(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta
+
+
+def buffer_of(tensor: torch.Tensor) -> Buffer:
+    buffer: Buffer = tensor.untyped_storage().buffer  # type: ignore[attr-defined]
+    return buffer
+
+
+def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements of storage a layout spans."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+
+
+class DeviceMemory:
+    """`errors_to_raise` is how many out-of-memory errors the script sees before it is let past the card's size."""
+
+    def __init__(
+        self, device: torch.device, trace: TraceWriter, *, total_bytes: int, limit_bytes: int, errors_to_raise: float
+    ) -> None:
+        self.device = device
+        self.total_bytes = total_bytes
+        self.limit_bytes = limit_bytes
+        self.errors_raised = 0
+        self.last_id = 0
+        self.turnover_bytes = 0
+        """The sum of all requests."""
+        self.peak_allocated_bytes = self.peak_reserved_bytes = 0
+        """Since the start: the script can reset the allocator's own."""
+        self.before_use: Callable[[], None] | None = lambda: None
+        """Called once, before the next allocation."""
+        self.after_error: Callable[[], None] = lambda: None
+        self._errors_to_raise = errors_to_raise
+        self._trace = trace
+        place = falling_addresses() if TORCH_RELEASE < _TIES_BY_AGE_FROM else None
+        trace.add(Fact("ties_by_address", place is not None))
+        self._allocator = CachingAllocator(Settings(), limit_bytes, total_bytes=total_bytes, place=place)
+        self._blocks: dict[int, Block] = {}
+        self._buffers: dict[int, Buffer] = {}
+        # A storage can die at any moment, even inside the allocator, so its death is only queued.
+        self._dead: deque[Any] = deque()
+        self._lock = threading.RLock()
+        self._next_address = _FIRST_ADDRESS
+
+    @property
+    def allocator(self) -> CachingAllocator:
+        """The allocator, up to date with the storages that have died."""
+        with self._lock:
+            while self._dead:
+                buffer = self._dead.popleft()
+                del self._buffers[id(buffer)]
+                self.release(buffer.id)
+        return self._allocator
+
+    @property
+    def live_bytes(self) -> int:
+        """Rounded as the allocator rounds, but without the slack of unsplit blocks, which comes and goes."""
+        allocator = self.allocator
+        return sum(allocator.settings.block_bytes(block.requested) for block in list(self._blocks.values()))
+
+    def start(self) -> None:
+        """Read the settings as late as CUDA does, since scripts set them after importing torch."""
+        if self.before_use:
+            torch.cuda._lazy_init()
+            self.before_use()
+            self.before_use = None
+            self._apply_settings(settings_text(os.environ))
+
+    def new_tensor(
+        self, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, size_bytes: int, context: Context
+    ) -> torch.Tensor:
+        tensor: torch.Tensor = _make_tensor((), dtype)
+        set_storage(tensor, self.new_storage(size_bytes, context), 0, shape, stride)
+        return tensor
+
+    def new_storage(self, size_bytes: int, context: Context) -> torch.UntypedStorage:
+        number = self.reserve(size_bytes, context)
+        storage: Any = self._make_storage(size_bytes)
+        buffer = storage.buffer = Buffer(storage, self._dead.append)
+        buffer.id, buffer.size_bytes, buffer.content = number, size_bytes, None
+        node = _current_node()
+        buffer.made_by = node and node._sequence_nr()
+        self._buffers[id(buffer)] = buffer
+        return storage  # type: ignore[no-any-return]
+
+    def resize_storage(self, storage: Any, size_bytes: int, context: Context) -> bool:
+        """Give a storage a new block, and say whether this torch let the storage's own size follow."""
+        buffer = storage.buffer
+        number = self.reserve(size_bytes, context)
+        self.release(buffer.id)
+        buffer.id, buffer.size_bytes = number, size_bytes
+        if not hasattr(storage, "_swap_data_ptr_"):
+            return False
+        # torch swaps only with an empty storage or one of the same size.
+        storage._swap_data_ptr_(self._make_storage(0))
+        storage._swap_data_ptr_(self._make_storage(size_bytes))
+        return True
+
+    def reserve(self, size_bytes: int, context: Context, use: Use = "tensor") -> int:
+        """Take a block from the allocator, and return its id."""
+        if self.before_use:
+            self.start()
+        with self._lock:
+            allocator = self.allocator if self._dead else self._allocator
+            number = self.last_id = self.last_id + 1
+            self.turnover_bytes += size_bytes
+            if size_bytes:
+                try:
+                    self._blocks[number] = allocator.allocate(size_bytes, context.stream)
+                    self._trace.add(Alloc(context, number, size_bytes, use))
+                except OutOfMemory as error:
+                    self._run_out(Alloc(context, number, size_bytes, use, "refused"), error.tried_bytes)
+            return number
+
+    def release(self, number: int) -> None:
+        with self._lock:
+            if block := self._blocks.pop(number, None):
+                self._allocator.free(block)
+                self._trace.add(Free(number))
+
+    def take_outside(self, size_bytes: int) -> None:
+        self.limit_bytes = self._allocator.limit_bytes = max(self.limit_bytes - size_bytes, 0)
+        self._trace.add(Outside(size_bytes))
+
+    def record_stream(self, buffer: Buffer, stream: int) -> None:
+        if block := self._blocks.get(buffer.id):
+            self._allocator.record_stream(block, stream)
+            self._trace.add(RecordStream(buffer.id, stream))
+
+    def synchronize(self) -> None:
+        with self._lock:
+            self.allocator.synchronize()
+
+    def empty_cache(self, context: Context) -> None:
+        with self._lock:
+            self.allocator.empty_cache()
+            self._trace.add(EmptyCache(context))
+
+    def update_peaks(self) -> None:
+        self.peak_allocated_bytes = max(self.peak_allocated_bytes, self._allocator.peak_allocated_bytes)
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self._allocator.peak_reserved_bytes)
+
+    def configure(self, text: str) -> None:
+        self.start()
+        self._apply_settings(text)
+
+    def set_fraction(self, fraction: float) -> None:
+        self.start()
+        self._allocator.settings = replace(self._allocator.settings, per_process_memory_fraction=fraction)
+        self._trace.add(MemoryFraction(fraction))
+
+    def _apply_settings(self, text: str) -> None:
+        self._allocator.settings = Settings.parse(text, self._allocator.settings)
+        self._trace.add(AllocatorSettings(text))
+
+    def _make_storage(self, size_bytes: int) -> Any:
+        address = self._next_address
+        self._next_address += (size_bytes + 1023) & -512
+        return _make_storage(address if size_bytes else 0, self.device, size_bytes)
+
+    def _run_out(self, refusal: Alloc, tried_bytes: int) -> None:
+        if refusal.use == "optional-scratch":
+            self._trace.add(refusal)
+        elif self.errors_raised < self._errors_to_raise:
+            self._trace.add(refusal)
+            self.errors_raised += 1
+            self.after_error()
+            message = describe_out_of_memory(self._allocator, tried_bytes, self.total_bytes, self.limit_bytes)
+            raise torch.OutOfMemoryError(message) from None
+        else:
+            block = self._allocator.allocate(refusal.size_bytes, refusal.context.stream, overflow=True)
+            self._blocks[refusal.id] = block
+            self._trace.add(refusal._replace(outcome="overflowed"))

@@ -1,0 +1,100 @@
+"""What a job costs."""
+
+from typing import Literal
+
+import msgspec
+
+from windtunnel.core.results.common import Report, Status
+
+LineName = Literal[
+    "training", "data-stalls", "validation", "checkpoints", "restarts",
+    "idle", "discount", "storage", "network", "margin",
+]  # fmt: skip
+Unknown = Literal["gpu_count", "flops", "tokens", "params"]
+
+
+class Price(msgspec.Struct, frozen=True, kw_only=True):
+    per_gpu_hour: float
+    basis: str
+    """Where it comes from, in words."""
+    per_gpu_hour_range: tuple[float, float] | None = None
+    """The cheapest and the dearest provider."""
+    date: str | None = None
+    """Of the newest offer."""
+    sources: list[str] = []
+    is_spot: bool = False
+
+
+class Line(msgspec.Struct, frozen=True, kw_only=True):
+    """One item of a bill. The lines add up to its totals."""
+
+    name: LineName
+    detail: str
+    seconds: float = 0.0
+    """What it adds to the time until the job is done."""
+    gpu_hours: float = 0.0
+    amount: float | None = None
+    """None where there is no price."""
+
+
+class Cost(msgspec.Struct, frozen=True, kw_only=True):
+    """Of a rehearsed job. The totals need its length and its step time, and that it may fit."""
+
+    total: float | None = None
+    currency: str | None = None
+    total_range: tuple[float, float] | None = None
+    """From the range of the step time, at one price."""
+    total_seconds_range: tuple[float, float] | None = None
+    gpu_hours: float | None = None
+    per_thousand_steps: float | None = None
+    """Of training alone, without extras."""
+    total_steps: int | None = None
+    length_basis: str | None = None
+    """Where `total_steps` comes from, in words."""
+    price: Price | None = None
+    lines: list[Line] = []
+    best_checkpoint_interval_seconds: float | None = None
+    meets_limits: bool | None = None
+    """The deadline and the budget. True where there are none, and None where one could not be judged."""
+    is_near_limit: bool = False
+    """Whether the slow end of the range misses a limit that the likeliest figure meets."""
+
+
+class Scenario(msgspec.Struct, frozen=True, kw_only=True):
+    """The same question at one utilisation. All else is None where it then has no answer."""
+
+    mfu: float
+    gpu_count: int | None = None
+    flops: float | None = None
+    total_seconds: float | None = None
+    total: float | None = None
+
+
+class CostReport(Report, frozen=True, kw_only=True):
+    """The result of `windtunnel cost`."""
+
+    total_seconds: float | None
+    gpu_hours: float | None
+    total: float | None
+    total_by_provider: tuple[float, float] | None = None
+    """The same job at the cheapest and at the dearest provider's price."""
+    currency: str
+    solved_for: list[Unknown]
+    flops: float | None
+    params: float | None
+    tokens: float | None
+    gpu: str | None
+    gpu_count: int | None
+    precision: str | None
+    peak_tflops: float
+    mfu: float
+    price: Price | None
+    lines: list[Line]
+    best_checkpoint_interval_seconds: float | None
+    meets_limits: bool
+    by_mfu: list[Scenario]
+    assumptions: list[str]
+
+    @property
+    def status(self) -> Status:
+        return Status.GOOD if self.meets_limits else Status.BAD

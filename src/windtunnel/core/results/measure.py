@@ -1,0 +1,50 @@
+"""What a script really took, beside what was predicted."""
+
+from typing import Literal
+
+import msgspec
+
+from windtunnel.core.results.common import Report
+from windtunnel.core.results.guard import GuardReport
+from windtunnel.core.results.run import Environment
+
+
+class Readings(msgspec.Struct, frozen=True, kw_only=True):
+    step_seconds: float | None
+    step_seconds_range: tuple[float, float] | None = None
+    """Measured: the fastest and the slowest step. Predicted: as in a rehearsal."""
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    mfu: float | None = None
+
+
+class Calibration(msgspec.Struct, frozen=True, kw_only=True):
+    """What `measure --save` stores."""
+
+    windtunnel_calibration: int = 1
+    """The format's version."""
+    date: str
+    job: list[str]
+    """The script's name, or the module's, and its arguments."""
+    device: Literal["cuda", "cpu"]
+    device_name: str
+    gpu: str | None
+    """The catalog's id for it."""
+    torch_version: str | None
+    measured: Readings
+    predicted: Readings | None
+
+
+class MeasureReport(Report, frozen=True, kw_only=True):
+    device: Literal["cuda", "cpu"]
+    device_name: str
+    gpu: str | None
+    step_kind: Literal["optimizer", "backward", "forward"]
+    steps_timed: int
+    """After those left out as a warm-up."""
+    measured: Readings
+    predicted: Readings | None
+    earlier: Calibration | None = None
+    """With `--against`."""
+    environment: Environment
+    guard: GuardReport

@@ -1,0 +1,120 @@
+"""What `windtunnel oom` answers."""
+
+from typing import Literal
+
+import msgspec
+
+from windtunnel.core.results.common import Report
+
+CauseKind = Literal["too-large", "fragmentation", "other-process", "single-huge-allocation", "unknown"]
+Framework = Literal["pytorch", "tensorflow", "jax"]
+Stage = Literal["loading", "optimizer"]
+PartName = Literal["tensors", "idle", "own-overhead", "other-processes", "outside", "unaccounted", "free"]
+
+
+class Cause(msgspec.Struct, frozen=True, kw_only=True):
+    kind: CauseKind
+    summary: str
+    certain: bool = False
+    """Whether the figures prove it. Otherwise it is the likeliest reading of them."""
+
+
+class Part(msgspec.Struct, frozen=True, kw_only=True):
+    """One share of the memory at the failure. `outside` mixes this process's overhead with other processes."""
+
+    name: PartName
+    size_bytes: int
+
+
+class ExplainedFailure(msgspec.Struct, frozen=True, kw_only=True):
+    """The one failure that the cause is about."""
+
+    framework: Framework | None
+    versions: str | None
+    """The releases that word the message this way."""
+    device: int | None
+    requested_bytes: int | None
+    capacity_bytes: int | None
+    limit_bytes: int | None
+    """A PyTorch memory fraction, or the pool of TensorFlow or JAX."""
+    parts: list[Part]
+    file: str | None
+    line: int | None
+    script: str | None = None
+    """The file at the top of the traceback."""
+    stage: Stage | None = None
+    """Set where the traceback ends in a stage at which the batch takes no memory."""
+
+
+class Site(msgspec.Struct, frozen=True, kw_only=True):
+    """Where memory was allocated: the innermost line outside torch, else what is known instead."""
+
+    label: str
+    """A function, an autograd node, or why there is no stack."""
+    file: str | None = None
+    line: int | None = None
+    caller_file: str | None = None
+    """The user's own line, when `file` is a library's."""
+    caller_line: int | None = None
+
+
+class Holder(msgspec.Struct, frozen=True, kw_only=True):
+    site: Site
+    size_bytes: int
+    block_count: int
+
+
+class Growth(Holder, frozen=True, kw_only=True):
+    """What a site allocated during the recording and still held at its end, or at its last failure."""
+
+    steady: bool
+    """Whether it kept blocks from every quarter of the recording, as a leak does."""
+
+
+class SnapshotSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """One GPU of a snapshot. Sizes of blocks are as requested, before the allocator's rounding."""
+
+    device: int
+    device_count: int
+    event_count: int
+    peak_bytes: int
+    """With no events, what was held when the snapshot was taken."""
+    reserved_at_peak_bytes: int
+    start_bytes: int
+    end_bytes: int
+    holders: list[Holder]
+    """At the peak, largest first."""
+    growth: list[Growth]
+    timeline_bytes: list[int]
+    """The most that was held in each of up to 60 equal stretches of events."""
+
+
+class Reading(msgspec.Struct, frozen=True, kw_only=True):
+    gpu: str
+    batch: int
+    used_bytes: int | None
+    """None for a run that ran out of memory."""
+    capacity_bytes: int
+    looks_preallocated: bool = False
+
+
+class Forecast(msgspec.Struct, frozen=True, kw_only=True):
+    """What the readings imply for one card."""
+
+    gpu: str
+    fixed_bytes: int | None = None
+    per_sample_bytes: int | None = None
+    largest_batch: int | None = None
+    """The cautious end of `largest_batch_range`. Zero when not even one sample fits."""
+    largest_batch_range: tuple[int, int] | None = None
+    batch_at_least: int | None = None
+    """What should fit even if all of a reading grew with the batch."""
+
+
+class OomReport(Report, frozen=True, kw_only=True):
+    cause: Cause
+    failure: ExplainedFailure | None = None
+    failure_count: int = 0
+    snapshot: SnapshotSummary | None = None
+    readings: list[Reading] = msgspec.field(default_factory=list)
+    forecasts: list[Forecast] = msgspec.field(default_factory=list)

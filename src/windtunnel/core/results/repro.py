@@ -1,0 +1,158 @@
+"""The result of `repro`."""
+
+from typing import Literal
+
+import msgspec
+
+from windtunnel.core.results.common import Report, Status
+from windtunnel.core.results.guard import GuardReport
+
+CauseKind = Literal[
+    "unseeded-torch",
+    "unseeded-numpy",
+    "unseeded-python",
+    "os-entropy",
+    "clock",
+    "hash-order",
+    "thread-order",
+    "uninitialized-memory",
+    "external-state",
+    "nondeterministic-kernel",
+    "unknown",
+]
+StepKind = Literal["optimizer", "backward", "forward"]
+Nature = Literal["kernel-noise", "leak", "unknown"]
+"""Last digits that training amplifies; something that the user should mend; or we could not tell."""
+
+
+class Size(msgspec.Struct, frozen=True, kw_only=True):
+    """How far two tensors are apart. Large ones are compared on a sample."""
+
+    absolute: float
+    """The largest difference."""
+    relative: float
+    """That, over the largest value."""
+    differing_values: int
+    compared_values: int
+
+
+class LossGap(msgspec.Struct, frozen=True, kw_only=True):
+    step: int
+    first: float
+    second: float
+    relative: float
+
+
+class Divergence(msgspec.Struct, frozen=True, kw_only=True):
+    """The first difference that goes on to change a result."""
+
+    step: int
+    """Counted from 1. What comes before the first step belongs to it, and what follows the last, to that."""
+    operator: str | None = None
+    """`input` for values that no operator wrote. None where the runs differ only in what they went on to do."""
+    file: str | None = None
+    line: int | None = None
+    """For a backward operator, the line of its forward call."""
+    module: str | None = None
+    backward: bool = False
+    process: str = "main"
+    """`main`, `rank1`, or `main.2` for the second process that `main` started."""
+    device: str | None = None
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    same_inputs: bool = False
+    size: Size | None = None
+    reaches: Literal["loss", "weights", "output", "read", "steps"] = "loss"
+    """What it changes first: `read` is a value that the script takes out or saves, `steps` their number."""
+    loss_growth: list[LossGap] = []
+    """From the first loss that differs to the last, at widening intervals."""
+
+
+class Cause(msgspec.Struct, frozen=True, kw_only=True):
+    kind: CauseKind
+    file: str | None = None
+    line: int | None = None
+    confirmed: bool
+    """Whether the difference went when this source was pinned."""
+    message: str
+    experiment: str | None = None
+    fix: str | None = None
+    """Code."""
+    ruled_out: list[str] = []
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """What `--deterministic` applied, and what it cost."""
+
+    lines: list[str]
+    environment: dict[str, str]
+    """To be set before Python starts."""
+    step_seconds_without: float | None
+    step_seconds_with: float | None
+    slowdown: float | None
+
+
+class SetupDifference(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    first: str | None
+    second: str | None
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    """The first side is the saved run or the script's own arguments, the second this machine or `--versus`."""
+
+    verdict: Literal["identical", "rounding", "amplified-rounding", "different"]
+    """`amplified-rounding` began as rounding, and passed the tolerance gradually."""
+    expected: Literal["identical", "rounding", "different"]
+    expected_because: str
+    tolerance: float
+    steps_compared: int
+    resumed_after_step: int | None = None
+    largest_loss_gap: float
+    largest_weight_gap: float
+    first_step: int | None = None
+    """Where a state first differs by more than the tolerance."""
+    first_state: str | None = None
+    detail: str | None = None
+    setup_differences: list[SetupDifference] = []
+
+
+class SeedSpread(msgspec.Struct, frozen=True, kw_only=True):
+    """Sample standard deviations of a `seeds` study's metric."""
+
+    study: str
+    metric: str
+    same_seed_std: float
+    same_seed_runs: int
+    across_seeds_std: float
+    seeds: int
+
+
+class ReproReport(Report, frozen=True, kw_only=True):
+    reproducible: bool
+    """Whether the runs agree; with a comparison, whether the two sides do but for rounding."""
+    divergence: Divergence | None = None
+    cause: Cause | None = None
+    """The first of `causes`."""
+    causes: list[Cause]
+    nature: Nature | None = None
+    agree_when_pinned: bool | None = None
+    runs: int
+    """Those compared. `runs_in_all` adds the experiments."""
+    runs_in_all: int
+    steps_observed: int
+    step_kind: StepKind | None
+    stopped_by: Literal["end", "steps"]
+    devices: list[str]
+    processes: int
+    python: str
+    torch_version: str | None
+    deterministic: Recipe | None = None
+    comparison: Comparison | None = None
+    spread: SeedSpread | None = None
+    saved: str | None = None
+    guard: GuardReport
+
+    @property
+    def status(self) -> Status:
+        return Status.GOOD if self.reproducible else Status.BAD

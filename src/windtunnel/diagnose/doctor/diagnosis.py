@@ -1,0 +1,168 @@
+"""From what the user gave to the report."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.doctor import DoctorReport, GpuSummary, Plan, StackSummary, Verdict
+from windtunnel.core.units.text import input_name, open_input, read_lines
+from windtunnel.diagnose.doctor import tables
+from windtunnel.diagnose.doctor.images import looks_like_image
+from windtunnel.diagnose.doctor.inference import fill_in
+from windtunnel.diagnose.doctor.offers import cudnn_of, offers
+from windtunnel.diagnose.doctor.paste import read_paste
+from windtunnel.diagnose.doctor.planned import Choices, apply_choices
+from windtunnel.diagnose.doctor.rules import judge
+from windtunnel.diagnose.doctor.stack import QUERY_GPU, Device, Stack
+from windtunnel.diagnose.doctor.toolkit import packages_that_compile, toolkit_steps
+from windtunnel.diagnose.doctor.upgrades import upgrades
+from windtunnel.diagnose.doctor.versions import Pair, dotted
+from windtunnel.diagnose.doctor.wheels import best_wheel, install_line, own_wheel
+
+_COLLECT_ENV = "python -m torch.utils.collect_env"
+_UNDECIDED_IN_A_PLAN = {"unknown-image", "not-a-cuda-build", "no-such-build"}
+_UNDECIDED_LIVE = {"probe-timed-out", "gpu-busy", "driver-hangs"}
+
+
+def diagnose(file: Path | None, choices: Choices, python: Path | None, time_limit_seconds: float) -> DoctorReport:
+    """Judge a text, else the plan that the options make, else this machine."""
+    if file and not os.path.exists(file) and choices.image is None and looks_like_image(str(file)):
+        file, choices = None, replace(choices, image=str(file))
+    if file is None and choices == Choices():
+        from windtunnel.diagnose.doctor.live import examine  # NVML's bindings are slow to import.
+
+        stack = examine(python, time_limit_seconds)
+    elif python:
+        raise InputError("--python names an environment to check live, so it goes with no file and no planned version.")
+    elif file:
+        with open_input(file) as stream:
+            stack = read_paste(read_lines(stream), input_name(file))
+    else:
+        stack = Stack("planned")
+    fill_in(stack)
+    return report_on(apply_choices(stack, choices))
+
+
+def report_on(stack: Stack) -> DoctorReport:
+    findings = judge(stack)
+    verdict = _verdict(stack, findings)
+    missing, next_command = _gaps(stack) if stack.source == "paste" else ([], None)
+    return DoctorReport(
+        source=stack.source,
+        verdict=verdict,
+        findings=findings,
+        stack=_summary(stack),
+        plan=_plan(stack, verdict),
+        probes=list(stack.probes.values()),
+        offers=[] if verdict == "broken" else offers(stack),
+        upgrades=[] if verdict == "broken" else upgrades(stack),
+        missing=missing,
+        next_command=next_command,
+        tables_as_of=tables.as_of(),
+    )
+
+
+def _verdict(stack: Stack, findings: list[Finding]) -> Verdict:
+    codes = {finding.code for finding in findings}
+    if any(finding.severity == "error" for finding in findings):
+        return "broken"
+    if stack.source == "planned":
+        undecided = "unknown-version" in codes or (codes & _UNDECIDED_IN_A_PLAN and not own_wheel(stack))
+        return "unknown" if undecided else "should-work"
+    if stack.source == "live" and codes & _UNDECIDED_LIVE:
+        return "unknown"
+    if stack.passed("matmul"):
+        return "works"
+    return "no-gpu" if stack.has_nvidia_hardware is False else "no-fault-found"
+
+
+def _plan(stack: Stack, verdict: Verdict) -> Plan | None:
+    """The planned wheel if it works, or a suggestion for a machine that shows a GPU and no torch."""
+    if verdict == "should-work":
+        wheel = own_wheel(stack)
+    elif verdict == "no-fault-found" and stack.driver and not (stack.torch or stack.accelerator or stack.symptoms):
+        wheel = None if stack.arm else best_wheel(stack)
+    else:
+        wheel = None
+    if wheel is None:
+        return None
+    return Plan(
+        torch=str(wheel.release.torch),
+        cuda=dotted(wheel.build.cuda),
+        oldest_driver=_oldest_driver(stack, wheel.build.cuda),
+        python_range=wheel.pythons,
+        install=install_line(replace(stack, source="planned"), wheel),
+        toolkit_needed=bool(packages_that_compile(stack)),
+        toolkit_steps=toolkit_steps(stack, wheel.build.cuda),
+    )
+
+
+def _oldest_driver(stack: Stack, cuda: Pair) -> str | None:
+    """The wheel's floor, or the card's where the card is newer than that."""
+    windows = stack.has_windows_driver
+    cards = filter(None, map(tables.architecture, stack.capabilities))
+    floors = [
+        tables.oldest_driver(cuda, windows=windows),
+        *(tables.bundled_driver(card.first_cuda, windows=windows) for card in cards),
+    ]
+    return max(filter(None, floors), key=lambda floor: floor.partition(".")[0], default=None)
+
+
+def _gaps(stack: Stack) -> tuple[list[str], str | None]:
+    """What a paste lacks, and the one command that shows the most of it."""
+    if stack.accelerator == "other" or stack.platform == "macos":
+        return [], None
+    software = {
+        "torch's version": stack.torch,
+        "torch's CUDA": stack.accelerator,
+        "whether CUDA starts": stack.cuda_available,
+    }
+    hardware = {"the GPU": stack.capabilities or None, "the driver": stack.driver}
+    missing = [name for name, value in (software | hardware).items() if value is None]
+    if any(device.mig_enabled for device in stack.devices.values()) and stack.mig_instances is None:
+        return ["the MIG instances"], "nvidia-smi -L"
+    if stack.seen("library_clash") and "LD_LIBRARY_PATH" not in stack.variables:
+        return ["the library search path"], "echo $LD_LIBRARY_PATH"
+    if not missing:
+        return [], None
+    return missing, _COLLECT_ENV if set(missing) & set(software) else QUERY_GPU
+
+
+def _summary(stack: Stack) -> StackSummary:
+    wheel = own_wheel(stack)
+    nccl = stack.torch_cuda and stack.packages.get(f"nvidia-nccl-cu{stack.torch_cuda[0]}")
+    return StackSummary(
+        gpus=[_gpu_summary(device) for device in stack.devices.values()],
+        driver=stack.driver,
+        driver_cuda=_text(stack.driver_cuda),
+        platform="wsl" if stack.wsl else stack.platform,
+        python=_text(stack.python),
+        interpreter=stack.interpreter,
+        torch=_text(stack.torch),
+        torch_cuda=_text(stack.torch_cuda),
+        cuda_available=stack.cuda_available,
+        cudnn=_text(cudnn_of(stack)),
+        nccl=_text(nccl or (wheel.build.nccl if wheel else None)),
+        nvcc=_text(stack.nvcc),
+        image=stack.image,
+        packages={name: str(version) for name, version in sorted(stack.packages.items())},
+    )
+
+
+def _gpu_summary(device: Device) -> GpuSummary:
+    try:
+        id_ = None if device.name.endswith("...") else find_gpu(device.name).id
+    except InputError:
+        id_ = None
+    return GpuSummary(name=device.name, id=id_, compute_capability=device.capability)
+
+
+def _text(version: Pair | Version | None) -> str | None:
+    if version is None:
+        return None
+    return dotted(version) if isinstance(version, tuple) else str(version)

@@ -1,0 +1,99 @@
+"""What a stack offers: precisions, attention backends and `torch.compile`."""
+
+from packaging.version import Version
+
+from windtunnel.core.results.doctor import Offer
+from windtunnel.diagnose.doctor import tables
+from windtunnel.diagnose.doctor.rules.architecture import support
+from windtunnel.diagnose.doctor.stack import Stack
+from windtunnel.diagnose.doctor.versions import Pair, dotted, series
+from windtunnel.diagnose.doctor.wheels import own_wheel
+
+# The oldest compute capability and torch for each. Sources: aten/src/ATen/native/transformers/cuda/sdp_utils.cpp for
+# attention and torch/_inductor/scheduler.py for compile. The torch releases are model-labelled from memory.
+_NEEDS: dict[str, tuple[Pair, Pair]] = {
+    "fp16": ((7, 0), (1, 0)),
+    "tf32": ((8, 0), (1, 7)),
+    "bf16": ((8, 0), (1, 7)),
+    "fp8": ((8, 9), (2, 2)),
+    "fp4": ((10, 0), (2, 8)),
+    "flash-attention": ((8, 0), (2, 0)),
+    "efficient-attention": ((5, 0), (2, 0)),
+    "cudnn-attention": ((8, 0), (2, 5)),
+    "torch.compile": ((7, 0), (2, 0)),
+}
+_TF32_OFF_FOR_MATMUL_SINCE = (1, 12)
+_FP32_PRECISION_SINCE = (2, 9)
+# From each torch on, the oldest cuDNN that is tried first. Sources: pytorch/pytorch pull requests 171627 and 162073.
+_CUDNN_FIRST_FROM = (((2, 10), Version("9.15.1")), ((2, 9), Version("9.9")))
+_CUDNN_FIRST = "cudnn-attention-by-default"
+
+
+def offers(stack: Stack) -> list[Offer]:
+    """For the best card that torch has code for. Empty where the card or torch is unknown."""
+    usable = [found for found in stack.capabilities if "missing" not in support(stack, found)[0]]
+    if not usable or not stack.torch or stack.accelerator in ("cpu", "other"):
+        return []
+    found = [_offer(stack, feature, usable[-1], series(stack.torch)) for feature in _NEEDS]
+    return found + _cudnn_first(stack, usable[-1], series(stack.torch))
+
+
+def cudnn_of(stack: Stack) -> Version | None:
+    """torch's cuDNN: the one that it loaded, else the wheel beside it, else the one that it was built with."""
+    wheel = own_wheel(stack)
+    beside = stack.packages.get(f"nvidia-cudnn-cu{stack.torch_cuda[0]}") if stack.torch_cuda else None
+    return stack.cudnn or beside or (wheel.build.cudnn if wheel else None)
+
+
+def _offer(stack: Stack, feature: str, capability: Pair, torch: Pair) -> Offer:
+    oldest_card, oldest_torch = _NEEDS[feature]
+    if capability < oldest_card:
+        obstacle: str | None = f"needs compute capability {dotted(oldest_card)}"
+    elif torch < oldest_torch:
+        obstacle = f"needs torch {dotted(oldest_torch)}"
+    else:
+        obstacle = _other_obstacle(stack, feature)
+    ran = stack.attention.get(feature.removesuffix("-attention"))
+    if ran is False or (obstacle and not ran):
+        return Offer(feature=feature, available=False, reason=obstacle or "torch refused it when tried")
+    return Offer(feature=feature, available=True, reason=_caveat(feature, capability, torch))
+
+
+def _other_obstacle(stack: Stack, feature: str) -> str | None:
+    if feature == "flash-attention" and (stack.platform == "windows" or stack.seen("no_builtin_flash")):
+        return "not in the Windows wheels"
+    if feature == "cudnn-attention" and (cudnn := cudnn_of(stack)) and cudnn.major < 9:
+        return "needs cuDNN 9"
+    if feature != "torch.compile":
+        return None
+    release = tables.release(stack.torch)
+    if release and release.compile_python_max and stack.python and stack.python > release.compile_python_max:
+        return f"needs Python {dotted(release.compile_python_max)} or older with this torch"
+    has_triton = any("triton" in name for name in stack.packages)
+    if stack.seen("triton_missing") or (not has_triton and (stack.source == "live" or stack.platform == "windows")):
+        return "needs triton-windows" if stack.platform == "windows" else "needs Triton"
+    return None
+
+
+def _caveat(feature: str, capability: Pair, torch: Pair) -> str | None:
+    if feature == "tf32" and torch >= _TF32_OFF_FOR_MATMUL_SINCE:
+        switch = 'fp32_precision = "tf32"' if torch >= _FP32_PRECISION_SINCE else "allow_tf32 = True"
+        return f"on for convolutions; for matmuls set torch.backends.cuda.matmul.{switch}"
+    if feature == "flash-attention":
+        return "fp16 or bf16, no mask; built in, needs neither cuDNN nor flash-attn"
+    if feature == "efficient-attention" and capability < (8, 0):
+        return "fp16 or fp32; bf16 falls back to the slow math backend"
+    return None
+
+
+def _cudnn_first(stack: Stack, capability: Pair, torch: Pair) -> list[Offer]:
+    """Hopper and data-centre Blackwell try cuDNN's kernel before the others, if cuDNN is new enough."""
+    if capability[0] not in (9, 10):
+        return []
+    cudnn = cudnn_of(stack)
+    oldest_cudnn = next((needed for since, needed in _CUDNN_FIRST_FROM if torch >= since), None)
+    if oldest_cudnn is None:
+        return [Offer(feature=_CUDNN_FIRST, available=False, reason=f"needs torch {dotted(_CUDNN_FIRST_FROM[-1][0])}")]
+    if cudnn is None or cudnn >= oldest_cudnn:
+        return [Offer(feature=_CUDNN_FIRST, available=True if cudnn else None)]
+    return [Offer(feature=_CUDNN_FIRST, available=False, reason=f"needs cuDNN {oldest_cudnn}, and this is {cudnn}")]

@@ -1,0 +1,19 @@
+"""What the rules share."""
+
+from collections.abc import Callable, Iterator
+
+from windtunnel.core.results.common import Finding, Severity
+from windtunnel.diagnose.doctor.stack import Stack
+
+Findings = Iterator[Finding]
+Rule = Callable[[Stack], Findings]
+
+
+def finding(severity: Severity, code: str, message: str, fix: str | None = None) -> Finding:
+    """In `fix`, each line after the first is a command."""
+    return Finding(code=code, severity=severity, message=message, fix=fix)
+
+
+def by_the_tables(stack: Stack, *, certain: bool = True) -> Severity:
+    """The severity of a fault that is deduced and not seen. Facts from two machines prove nothing together."""
+    return "error" if certain and not stack.contradictions else "warning"

@@ -1,0 +1,183 @@
+"""Messages that mean one thing, whatever else is known of the stack."""
+
+from windtunnel.core.results.common import Severity
+from windtunnel.diagnose.doctor.rules.common import Findings, Rule, finding
+from windtunnel.diagnose.doctor.stack import Stack
+
+_Meanings = dict[str, tuple[Severity, str, str, str]]
+"""By symptom: the severity, the code, what it means, and the fix."""
+
+_MEANINGS: _Meanings = {
+    "stub_driver": (
+        "error",
+        "library-shadowed",
+        "The toolkit's stub of libcuda, which is only for linking, is loaded in place of the driver.",
+        "Take the `stubs` folder off the search path:\nunset LD_LIBRARY_PATH",
+    ),
+    "no_fabric_manager": (
+        "error",
+        "fabric-manager-missing",
+        "A machine with NVSwitch needs the fabric manager, of exactly the driver's version.",
+        "Install it if need be, then:\nsudo systemctl enable --now nvidia-fabricmanager",
+    ),
+    "no_container_runtime": (
+        "error",
+        "container-runtime-missing",
+        "Docker lacks the NVIDIA Container Toolkit.",
+        "Install nvidia-container-toolkit, then:\nsudo nvidia-ctk runtime configure --runtime=docker"
+        "\nsudo systemctl restart docker",
+    ),
+    "nvml_refused": (
+        "error",
+        "gpu-inaccessible",
+        "This process may not use the GPU. A running container can lose it when the host's systemd reloads.",
+        "Restart the container, or check who may open the devices:\nls -l /dev/nvidia*",
+    ),
+    "nvml_hangs": (
+        "warning",
+        "driver-hangs",
+        "The driver did not answer in time. It may be stuck.",
+        "Look for its errors:\nsudo dmesg | grep -i -e nvrm -e xid",
+    ),
+    "gpu_lost": (
+        "error",
+        "gpu-lost",
+        "The driver has lost a card, usually through power, heat or a bad slot.",
+        "Read the Xid error, then power the machine off and on:\nsudo dmesg | grep -i xid",
+    ),
+    "ecc_error": (
+        "error",
+        "gpu-faulty",
+        "The card or its link reports a hardware fault.",
+        "Move the job to another card, and give the machine's owner this:\nnvidia-smi -q -d ECC,ROW_REMAPPER",
+    ),
+    "windows_dll": (
+        "error",
+        "library-missing",
+        "Windows cannot load one of torch's libraries.",
+        "If it is fbgemm.dll of torch 2.4.0, take 2.4.1. Else update the Visual C++ runtime:"
+        "\nwinget install Microsoft.VCRedist.2015+.x64",
+    ),
+    "glibc_too_old": (
+        "error",
+        "system-library-too-old",
+        "A wheel was built on a newer Linux than this one.",
+        "Build the package in the traceback from source, or take an older release of it or a newer base image.",
+    ),
+    "libstdcxx_too_old": (
+        "error",
+        "system-library-too-old",
+        "The libstdc++ that was loaded is older than the one that a package was built with.",
+        "Update the one in the message. In a conda environment:\nconda install -c conda-forge libstdcxx-ng",
+    ),
+    "bitsandbytes_broken": (
+        "error",
+        "companion-mismatch",
+        "bitsandbytes has no library for this CUDA, or cannot load it.",
+        "Take a current release, then ask it:\npip install --upgrade --no-deps bitsandbytes\npython -m bitsandbytes",
+    ),
+    "image_extension_broken": (
+        "warning",
+        "companion-mismatch",
+        "torchvision's image decoder did not load. That matters only to torchvision.io.",
+        "If you use it, install the torchvision that goes with this torch, from the same index.",
+    ),
+    "mkl_broken": (
+        "error",
+        "companion-mismatch",
+        "conda's torch was linked against an MKL older than 2024.1.",
+        'Go back to one:\nconda install "mkl<2024.1"',
+    ),
+    "compiler_too_new": (
+        "error",
+        "compiler-too-new",
+        "Each nvcc accepts host compilers only up to some version.",
+        "Install the newest GCC that the message allows, and name it, as in:\nexport CC=gcc-11 CXX=g++-11",
+    ),
+    "no_c_compiler": (
+        "error",
+        "compiler-missing",
+        "Triton, and so torch.compile, builds a small C file at run time.",
+        "Install a compiler:\nsudo apt install build-essential",
+    ),
+    "triton_gpu": (
+        "error",
+        "triton-unsupported-gpu",
+        "torch.compile needs compute capability 7.0 or newer.",
+        "Run without compiling:\nexport TORCHDYNAMO_DISABLE=1",
+    ),
+    "no_bfloat16": (
+        "error",
+        "precision-unsupported",
+        "bf16 needs compute capability 8.0. The V100 and T4 lack it.",
+        "Use float16, with a GradScaler in training.",
+    ),
+    "nccl_failed": (
+        "warning",
+        "nccl-failed",
+        "NCCL failed, and says why only when asked. Too little shared memory in a container is a common cause.",
+        "Give Docker --shm-size=8g, and run again with:\nexport NCCL_DEBUG=INFO",
+    ),
+    "no_builtin_flash": (
+        "info",
+        "no-builtin-flash",
+        "This build, like the official Windows wheels, uses another attention backend. Results are still right.",
+        "Nothing to mend. Under WSL 2, the Linux wheels have it.",
+    ),
+    "sdp_kernel_deprecated": (
+        "info",
+        "sdp-kernel-deprecated",
+        "torch.backends.cuda.sdp_kernel is on its way out.",
+        "Use torch.nn.attention.sdpa_kernel.",
+    ),
+}
+# A job's errors that are often taken for the stack's. The live probes have rules of their own for these.
+_OF_A_JOB: _Meanings = {
+    "gpu_taken": (
+        "warning",
+        "gpu-busy",
+        "The card is another process's alone, or is not ready.",
+        "See who holds it, and whether its compute mode is exclusive:\nnvidia-smi",
+    ),
+    "library_failed": (
+        "warning",
+        "library-failed",
+        "cuDNN or cuBLAS failed without saying why. A full card, a bad index and a second cuDNN all do that.",
+        "Try a smaller batch. Then run again with:\nexport CUDA_LAUNCH_BLOCKING=1\nunset LD_LIBRARY_PATH",
+    ),
+    "bad_kernel_input": (
+        "warning",
+        "job-error",
+        "A kernel failed. That is mostly the job's fault, such as a label or a token id out of range.",
+        "The traceback may point to a later line. For the true one, run again with:\nexport CUDA_LAUNCH_BLOCKING=1",
+    ),
+    "no_such_device": (
+        "warning",
+        "job-error",
+        "The job asked for a GPU that it cannot see. Those in CUDA_VISIBLE_DEVICES are numbered from 0 again.",
+        "Start no more ranks than there are GPUs, and use the new numbers.",
+    ),
+    "forked": (
+        "warning",
+        "job-error",
+        "A forked process, such as a loader's worker, used CUDA after its parent had.",
+        'Keep workers on the CPU, or start them with multiprocessing_context="spawn".',
+    ),
+    "out_of_memory": (
+        "info",
+        "out-of-memory",
+        "The text seems to hold an out-of-memory error, which is no fault of the stack.",
+        "",
+    ),
+}
+
+
+def _explain(stack: Stack) -> Findings:
+    meanings = _MEANINGS | (_OF_A_JOB if stack.source == "paste" else {})
+    for name, (severity, code, meaning, fix) in meanings.items():
+        # CUDA can work where NVML is barred or incomplete, as in a sandbox or on a Jetson.
+        if (seen := stack.seen(name)) and not (name == "nvml_refused" and stack.passed("matmul")):
+            yield finding(severity, code, f"{meaning} The evidence: {seen}.", fix or None)
+
+
+RULES: tuple[Rule, ...] = (_explain,)

@@ -1,0 +1,166 @@
+"""The dated tables under `data`. Each file names its sources, and the README there says how to refresh them."""
+
+import csv
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from packaging.version import Version
+
+from windtunnel.diagnose.doctor.versions import Pair, driver_is_older, pair, parse_version, series
+
+_DATA = Path(__file__).parent / "data"
+
+
+@dataclass(frozen=True)
+class Release:
+    torch: Version
+    python_range: tuple[Pair, Pair] | None
+    compile_python_max: Pair | None
+    pypi_cuda: Pair
+    pins: dict[str, Version]
+    """The triton, torchvision and torchaudio that go with it."""
+
+
+@dataclass(frozen=True)
+class Build:
+    series: Pair
+    cuda: Pair
+    in_matrix: bool
+    architectures: tuple[str, ...]
+    """As `torch.cuda.get_arch_list` gives them. Empty where unknown."""
+    windows_architectures: tuple[str, ...]
+    cudnn: Version | None
+    nccl: Version | None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    capability: Pair
+    family: str
+    first_cuda: Pair
+    last_cuda_major: int | None
+    last_driver: str | None
+    names: re.Pattern[str]
+
+
+def as_of() -> str:
+    """The date of the least recently checked table."""
+    return min(path.read_text(encoding="utf-8").partition("\n")[0].split()[-1] for path in _DATA.glob("*.csv"))
+
+
+@cache
+def releases() -> tuple[Release, ...]:
+    """Oldest first."""
+    return tuple(
+        Release(
+            torch=Version(row["torch"]),
+            python_range=(pair(row["python_min"]), pair(row["python_max"])) if row["python_min"] else None,
+            compile_python_max=pair(row["compile_python_max"]) if row["compile_python_max"] else None,
+            pypi_cuda=pair(row["pypi_cuda"]),
+            pins={name: Version(row[name]) for name in ("triton", "torchvision", "torchaudio") if row[name]},
+        )
+        for row in _rows("torch_releases")
+    )
+
+
+def release(torch: Version | None) -> Release | None:
+    return next((known for known in releases() if torch and known.torch == Version(torch.public)), None)
+
+
+@cache
+def builds() -> tuple[Build, ...]:
+    return tuple(
+        Build(
+            series=pair(row["series"]),
+            cuda=pair(row["cuda"]),
+            in_matrix=row["in_matrix"] == "yes",
+            architectures=_named("sm", row["sm"]) + _named("compute", row["ptx"]),
+            windows_architectures=_named("sm", row["sm_windows"]),
+            cudnn=parse_version(row["cudnn"]),
+            nccl=parse_version(row["nccl"]),
+        )
+        for row in _rows("torch_builds")
+    )
+
+
+def builds_of(torch: Version) -> list[Build]:
+    return [build for build in builds() if build.series == series(torch)]
+
+
+def build(torch: Version | None, cuda: Pair | None) -> Build | None:
+    return next((known for known in builds_of(torch) if known.cuda == cuda), None) if torch else None
+
+
+@cache
+def architectures() -> tuple[Architecture, ...]:
+    return tuple(
+        Architecture(
+            capability=pair(row["capability"]),
+            family=row["family"],
+            first_cuda=pair(row["first_cuda"]),
+            last_cuda_major=int(row["last_cuda"]) if row["last_cuda"] else None,
+            last_driver=row["last_driver"] or None,
+            names=re.compile(rf"\b(?:{row['names']})\b"),
+        )
+        for row in _rows("architectures")
+    )
+
+
+def architecture(capability: Pair | None) -> Architecture | None:
+    return next((known for known in architectures() if known.capability == capability), None)
+
+
+def cuda_releases() -> list[str]:
+    return [row["cuda"] for row in _rows("cuda_drivers")]
+
+
+def bundled_driver(cuda: Pair, *, windows: bool = False) -> str | None:
+    """The driver that the first release of this CUDA version shipped with."""
+    return _driver_cell(cuda, "bundled", windows) or _driver_cell(cuda, "bundled", windows=False)
+
+
+def oldest_driver(cuda: Pair, *, windows: bool = False) -> str | None:
+    """The oldest driver that runs this CUDA. From 11 on, a whole major version has one floor."""
+    same_major = [pair(known) for known in cuda_releases() if pair(known)[0] == cuda[0] >= 11]
+    row = cuda if cuda in same_major or not same_major else same_major[-1]
+    return _driver_cell(row, "floor", windows) or bundled_driver(row, windows=windows)
+
+
+def newest_cuda_of(driver: str) -> Pair | None:
+    """What nvidia-smi would print as "CUDA Version" on this driver's branch."""
+    branch = driver.partition(".")[0]
+    rows = [row for row in _rows("cuda_drivers") if row["bundled_linux"]]
+    return max((pair(row["cuda"]) for row in rows if not driver_is_older(branch, row["bundled_linux"])), default=None)
+
+
+def tensorflow_build(version: Version) -> tuple[Pair, Pair] | None:
+    """The CUDA and cuDNN that this TensorFlow series was built with."""
+    rows = [row for row in _rows("tensorflow") if pair(row["tensorflow"]) == series(version)]
+    return (pair(rows[0]["cuda"]), pair(rows[0]["cudnn"])) if rows else None
+
+
+def oldest_torch_for(package: str, version: Version) -> Version | None:
+    """For a companion on torch's stable ABI, the oldest torch that it serves. Else None."""
+    rows = [row for row in _rows("stable_abi") if row["package"] == package and version >= Version(row["since"])]
+    return Version(rows[0]["oldest_torch"]) if rows else None
+
+
+def _named(kind: str, numbers: str) -> tuple[str, ...]:
+    return tuple(f"{kind}_{number}" for number in numbers.split())
+
+
+def _driver_cell(cuda: Pair, column: str, windows: bool) -> str | None:
+    cells = (row[f"{column}_{'windows' if windows else 'linux'}"] for row in _rows("cuda_drivers") if _is(row, cuda))
+    return next(cells, None) or None
+
+
+def _is(row: dict[str, str], cuda: Pair) -> bool:
+    return pair(row["cuda"]) == cuda
+
+
+@cache
+def _rows(name: str) -> list[dict[str, str]]:
+    lines = (_DATA / f"{name}.csv").read_text(encoding="utf-8").splitlines()
+    return list(csv.DictReader(line for line in lines if not line.startswith("#")))

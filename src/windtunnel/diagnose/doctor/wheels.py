@@ -1,0 +1,134 @@
+"""Which published torch wheel suits a stack, and the line that installs it."""
+
+import shlex
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from windtunnel.diagnose.doctor import tables
+from windtunnel.diagnose.doctor.architecture import how_it_runs
+from windtunnel.diagnose.doctor.stack import Stack
+from windtunnel.diagnose.doctor.versions import Pair, dotted, driver_is_older, is_release, packed
+
+COMPANIONS = ("torchvision", "torchaudio")
+_INDEX = "https://download.pytorch.org/whl"
+_NUMPY_2_SINCE = Version("2.3.0")
+_NUMPY_2_ON_WINDOWS_SINCE = Version("2.4.1")
+
+
+@dataclass(frozen=True)
+class Wheel:
+    release: tables.Release
+    build: tables.Build
+
+    @property
+    def pythons(self) -> tuple[str, str] | None:
+        known = self.release.python_range
+        return known and (dotted(known[0]), dotted(known[1]))
+
+    def __str__(self) -> str:
+        return f"torch {self.release.torch} for CUDA {dotted(self.build.cuda)}"
+
+
+def newest_cuda(stack: Stack) -> Pair | None:
+    """The newest CUDA that the stack's driver knows in full."""
+    return stack.driver_cuda or (tables.newest_cuda_of(stack.driver) if stack.driver else None)
+
+
+def driver_runs(stack: Stack, cuda: Pair) -> bool | None:
+    """Whether the stack's driver runs programs built with this CUDA. None where that is unknown."""
+    if stack.driver_cuda and (stack.driver_cuda >= cuda or stack.driver_cuda[0] == cuda[0] >= 11):
+        return True
+    floor = tables.oldest_driver(cuda, windows=stack.has_windows_driver)
+    if stack.driver and floor:
+        return not driver_is_older(stack.driver, floor)
+    return False if stack.driver_cuda else None
+
+
+def best_wheel(
+    stack: Stack, torch: SpecifierSet | None = None, cuda: Pair | None = None, *, any_driver: bool = False
+) -> Wheel | None:
+    """The newest wheel known to suit the stack's driver, GPUs and Python. Its architectures must be on record."""
+    wheels = [
+        Wheel(release, build)
+        for release in tables.releases()
+        if (torch is None or release.torch in torch) and suits_python(release, stack.python)
+        for build in tables.builds_of(release.torch)
+        if build.architectures and cuda in (None, build.cuda) and _suits_gpus(build, stack)
+        if any_driver or driver_runs(stack, build.cuda) is not False
+    ]
+    return max(wheels, key=lambda wheel: _preference(wheel, stack), default=None)
+
+
+def nearest_wheel(stack: Stack, *, any_driver: bool = False) -> Wheel | None:
+    """The smallest change that works: another build of the same torch, else the newest wheel that suits."""
+    same = SpecifierSet(f"=={stack.torch.public}") if stack.torch else None
+    return best_wheel(stack, same, any_driver=any_driver) or best_wheel(stack, any_driver=any_driver)
+
+
+def own_wheel(stack: Stack) -> Wheel | None:
+    """The stack's torch as a row of the tables, if it is a published build."""
+    release, build = tables.release(stack.torch), tables.build(stack.torch, stack.torch_cuda)
+    return Wheel(release, build) if stack.torch and is_release(stack.torch) and release and build else None
+
+
+def suits_python(release: tables.Release, python: Pair | None) -> bool:
+    return not python or not release.python_range or release.python_range[0] <= python <= release.python_range[1]
+
+
+def supports_numpy_2(torch: Version, stack: Stack) -> bool:
+    return Version(torch.base_version) >= (_NUMPY_2_ON_WINDOWS_SINCE if stack.platform == "windows" else _NUMPY_2_SINCE)
+
+
+def pip(stack: Stack) -> str:
+    """pip as the user should call it. A live check may have looked at another Python than the one on the PATH."""
+    if not stack.interpreter:
+        return "pip"
+    return (
+        f'"{stack.interpreter}" -m pip' if stack.platform == "windows" else f"{shlex.quote(stack.interpreter)} -m pip"
+    )
+
+
+def install_line(stack: Stack, wheel: Wheel) -> str:
+    """An installed torch is removed first, since pip would keep another build of the same version."""
+    release = wheel.release
+    wanted = [name for name in COMPANIONS if name in stack.packages or name in stack.requested_packages]
+    names = wanted or [name for name in COMPANIONS if name in release.pins and "torch" not in stack.packages]
+    words = [f"torch=={release.torch}", *(f"{n}=={release.pins[n]}" if n in release.pins else n for n in names)]
+    if not supports_numpy_2(release.torch, stack):
+        words.append('"numpy<2"')
+    # Of a release with no architectures on record, only the PyPI wheel is known.
+    if wheel.build.architectures or wheel.build.cuda != release.pypi_cuda:
+        words += ["--index-url", f"{_INDEX}/cu{packed(wheel.build.cuda)}"]
+    install = f"{pip(stack)} install {' '.join(words)}"
+    if stack.source == "planned" or (stack.source == "live" and not stack.torch):
+        return install
+    return f"{pip(stack)} uninstall -y {' '.join(['torch', *names])}\n{install}"
+
+
+def rebuild_line(stack: Stack, package: str) -> str:
+    """The command that compiles a package against the installed torch, and touches nothing else."""
+    options = f"--force-reinstall --no-deps --no-cache-dir --no-build-isolation --no-binary {package}"
+    return f"{pip(stack)} install {options} {package}"
+
+
+def reinstall_advice(stack: Stack, wheel: Wheel | None) -> str:
+    """A fix that installs this wheel, or says that none is known to suit."""
+    if wheel is None:
+        return "No published torch wheel in the tables suits this GPU, driver and Python together."
+    caveat = ""
+    if not (stack.driver or stack.driver_cuda) and (floor := tables.oldest_driver(wheel.build.cuda)):
+        caveat = f", which needs driver {floor} or newer (nvidia-smi shows yours)"
+    return f"Install {wheel}{caveat}:\n{install_line(stack, wheel)}"
+
+
+def _suits_gpus(build: tables.Build, stack: Stack) -> bool:
+    return all(how_it_runs(found, build.architectures, build.cuda) == "native" for found in stack.capabilities)
+
+
+def _preference(wheel: Wheel, stack: Stack) -> tuple[Version, bool, bool, Pair]:
+    """Newest torch first. Then a CUDA that the driver knows in full, then the build that most people use."""
+    newest_known = newest_cuda(stack)
+    fully_known = newest_known is None or wheel.build.cuda <= newest_known
+    return wheel.release.torch, fully_known, wheel.build.cuda == wheel.release.pypi_cuda, wheel.build.cuda

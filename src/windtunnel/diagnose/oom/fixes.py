@@ -1,0 +1,239 @@
+"""What to do about a failure, by its cause, framework and release. A fix's later lines are commands."""
+
+from collections.abc import Iterator
+
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.oom import Stage
+from windtunnel.core.units.numbers import GIB, TIB
+from windtunnel.core.units.numbers import format_bytes as size
+from windtunnel.diagnose.oom.accounting import Shares
+from windtunnel.diagnose.oom.causes import Verdict
+from windtunnel.diagnose.oom.failure import Failure
+
+RECORD_A_SNAPSHOT = (
+    "torch.cuda.memory._record_memory_history()  # at the start\n"
+    "torch.cuda.memory._dump_snapshot('oom.pickle')  # where the error is caught"
+)
+LIST_PROCESSES = "nvidia-smi --query-compute-apps=pid,name,used_memory --format=csv"
+
+_OTHER_LISTERS = {"rocm": "rocm-smi --showpids", "xpu": "xpu-smi ps", "tpu": "tpu-info", "mps": "top -o mem"}
+_VERSIONS = {
+    "from-2.2": "2.2 or newer",
+    "2.1": "2.1",
+    "before-1.4": "1.0 to 1.3",
+    "from-1.10": "1.10 to 2.0",
+    "from-1.4": "1.4 to 2.0",
+    "before-2.1": "1.0 to 2.0",
+}
+_SHRINK = {
+    "pytorch": (
+        "Halve the batch and accumulate gradients. Use mixed precision and activation checkpointing, or "
+        "torch.no_grad() for inference. If a batch of 1 fails, the weights and optimizer state are too large: "
+        "use a lower precision, shard them, or take a larger card."
+    ),
+    "tensorflow": (
+        "Halve the batch or the input size, and feed data in batches instead of as one array. From TensorFlow 2.4, "
+        "tf.keras.mixed_precision.set_global_policy('mixed_float16') about halves the activations."
+    ),
+    "jax": (
+        "Halve the batch, wrap layers in jax.checkpoint, and pass donate_argnums to jax.jit. JAX takes 75% of the card "
+        "by default, and XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives it more."
+    ),
+    None: "Halve the batch or the input size, or take a larger card.",
+}
+_SHRINK_AT: dict[Stage, str] = {
+    "loading": (
+        "It failed while the weights were moved to the card, so a smaller batch will not help. Load them in bf16 or "
+        "quantised, load a checkpoint with map_location='cpu', shard the model, or take a larger card."
+    ),
+    "optimizer": (
+        "It failed in the optimizer's step, when the activations are gone, so a smaller batch will hardly help. Adam "
+        "keeps two more copies of the weights. Pass fused=True or foreach=False to save its temporaries, use an 8-bit "
+        "optimizer, train fewer weights (LoRA), shard the state (FSDP, ZeRO), or take a larger card."
+    ),
+}
+_BY_REASON = {
+    "shared-memory": "Give Docker --shm-size=8g, or use fewer workers. This shows the room:\ndf -h /dev/shm",
+    "kernel-shared-memory": "Lower the kernel's block sizes or num_stages, or use a library's kernel for this card.",
+    "vllm-share": (
+        f"Lower gpu_memory_utilization to under the share that is free, or stop what holds the rest:\n{LIST_PROCESSES}"
+    ),
+    "vllm-cache": (
+        "Lower max_model_len, raise gpu_memory_utilization, quantise the weights, or raise tensor_parallel_size."
+    ),
+    "not-a-failure": "If the job went on, nothing is broken: it only ran slower. If it stopped, give the whole log.",
+    "host-memory": (
+        "Load less at once, or use fewer loader workers. Check the memory limit of the container or job (Slurm's "
+        "--mem, or on Windows the page file), and what is free:\nfree -h"
+    ),
+    "refused-while-free": (
+        "Another process may have held the card for a moment. "
+        "On Windows and WSL, GPU memory also counts against RAM and the page file, so enlarge those. "
+        "A MIG slice or a virtual GPU can have a lower cap than it reports. Watch the card while it runs:\n"
+        "nvidia-smi -l 1"
+    ),
+    "other-library": (
+        "Look for another GPU library in this process. JAX and TensorFlow take most of the card when first used: set "
+        "XLA_PYTHON_CLIENT_PREALLOCATE=false or TF_FORCE_GPU_ALLOW_GROWTH=true. CuPy, ONNX Runtime and NCCL keep their "
+        "own memory too. Print torch.cuda.mem_get_info() after each starts, to see which takes it."
+    ),
+}
+
+
+def versions_of(failure: Failure) -> str | None:
+    if failure.tags & {"xpu", "mps"}:
+        return None
+    return next((versions for tag, versions in _VERSIONS.items() if tag in failure.tags), None)
+
+
+def advise(failure: Failure, verdict: Verdict, shares: Shares) -> list[Finding]:
+    """The finding for the cause, then whatever else the figures show."""
+    reason = verdict.reason
+    main = Finding(
+        code=reason or verdict.kind,
+        severity="info" if reason == "not-a-failure" else "error",
+        message=verdict.summary,
+        fix=_fix(failure, verdict),
+        file=failure.file,
+        line=failure.line,
+    )
+    return [main] if reason in ("not-a-failure", "host-memory") else [main, *_remarks(failure, verdict, shares)]
+
+
+def _fix(failure: Failure, verdict: Verdict) -> str:
+    if verdict.reason in _BY_REASON:
+        return _BY_REASON[verdict.reason]
+    match verdict.kind:
+        case "too-large":
+            return _SHRINK_AT[failure.stage] if failure.stage else _SHRINK[failure.framework]
+        case "fragmentation":
+            return _defragment(failure)
+        case "other-process":
+            return _evict(failure)
+        case "single-huge-allocation":
+            return _split(failure)
+    return _get_figures(failure)
+
+
+def _split(failure: Failure) -> str:
+    shape = f" The tensor's shape is {list(failure.shape)}." if failure.shape else ""
+    fix = (
+        f"Check the shapes at the failing line.{shape} Common causes are a broadcast of [N] against [N, 1], a whole "
+        "attention or distance matrix, a whole data set moved at once, and an input of the wrong size. If the tensor "
+        "is meant, compute it in chunks. No allocator setting helps."
+    )
+    if failure.framework == "pytorch" and (failure.request or 0) >= TIB:
+        fix += (
+            " A size this absurd can also be garbage from a kernel that never ran: rebuild any CUDA extension for this "
+            "card, with TORCH_CUDA_ARCH_LIST."
+        )
+    return fix
+
+
+def _defragment(failure: Failure) -> str:
+    tags = failure.tags
+    fixed_shapes = "Pad inputs to a few fixed shapes, and run the largest first."
+    if failure.framework == "jax":
+        return f"Leave XLA_PYTHON_CLIENT_PREALLOCATE on, so that the pool is one piece. {fixed_shapes}"
+    if failure.framework == "tensorflow":
+        return (
+            "Turn memory growth off, so that the pool is one piece, or from TensorFlow 2.5 set "
+            f"TF_GPU_ALLOCATOR=cuda_malloc_async. {fixed_shapes}"
+        )
+    if "expandable" in tags:
+        return f"Expandable segments are on already. {fixed_shapes} Free long-lived tensors made in mid-step."
+    if tags & {"xpu", "mps"}:
+        return fixed_shapes
+    if "before-2.1" in tags and "from-1.10" not in tags:
+        on_some = "" if "before-1.4" in tags else f"From torch 1.10, set {_variable(tags)}=max_split_size_mb:128. "
+        return f"{on_some}{fixed_shapes} From torch 2.1, expandable segments remove most fragmentation."
+    if "before-2.1" in tags or "windows" in tags:
+        lacking = "Windows lacks" if "windows" in tags else "torch before 2.1 lacks"
+        return f"Set {_variable(tags)}=max_split_size_mb:128 ({lacking} expandable segments). {fixed_shapes}"
+    needs = "ROCm 7 or newer" if "rocm" in tags else "Linux"
+    return (
+        f"Set {_variable(tags)}=expandable_segments:True before Python starts. It needs {needs}; elsewhere set "
+        "max_split_size_mb:128. torch.cuda.empty_cache() does not help: PyTorch did that before it gave up."
+    )
+
+
+def _variable(tags: set[str]) -> str:
+    if "new-variable" in tags:
+        return "PYTORCH_ALLOC_CONF"
+    return "PYTORCH_HIP_ALLOC_CONF" if "rocm" in tags else "PYTORCH_CUDA_ALLOC_CONF"
+
+
+def _list_processes(failure: Failure) -> str:
+    return next((command for tag, command in _OTHER_LISTERS.items() if tag in failure.tags), LIST_PROCESSES)
+
+
+def _evict(failure: Failure) -> str:
+    fix = (
+        "Stop a notebook or a dead run of your own, or pick another card with CUDA_VISIBLE_DEVICES. If the processes "
+        "are this job's other ranks, give each its own card."
+    )
+    if failure.own is None and not failure.processes:
+        fix += " If there is no other, a second library in this process (JAX, TensorFlow, CuPy) holds the memory."
+    return f"{fix} This lists them, on the host if the job is in a container:\n{_list_processes(failure)}"
+
+
+def _get_figures(failure: Failure) -> str:
+    steps = []
+    if "unworded" in failure.tags:
+        steps.append("If it fails at the first allocation, turn expandable segments off.")
+    if "handle" in failure.tags:
+        steps.append("This error also follows a bad index in an earlier kernel: rerun with CUDA_LAUNCH_BLOCKING=1.")
+    if failure.framework == "pytorch" and "driver" not in failure.tags:
+        steps.append("Give the whole message if it was cut; torch 2.3.0 itself cuts it after 'GPU'.")
+    if "driver" in failure.tags and failure.framework in ("tensorflow", "jax"):
+        steps.append("At start-up this is harmless if the job goes on: the pool is tried again at a smaller size.")
+    if "pool" in failure.tags:
+        steps.append("Give the whole log, which has the pool's size and use, or name the card with --gpu.")
+    steps.append("See who else holds the card, before and during the job.")
+    steps.append("If no one does, halve the batch: a job that then fails just later has a leak.")
+    commands = [_list_processes(failure)]
+    if failure.framework == "pytorch" and not failure.tags & {"before-2.1", "xpu", "mps"}:
+        steps.append("From torch 2.1 a snapshot shows the lines that hold memory.")
+        commands.append(RECORD_A_SNAPSHOT)
+    elif failure.framework == "jax":
+        steps.append("jax.local_devices()[0].memory_stats() gives the pool's limit and peak.")
+    return "\n".join([" ".join(steps), *commands])
+
+
+def _remarks(failure: Failure, verdict: Verdict, shares: Shares) -> Iterator[Finding]:
+    capacity, limit, request = failure.capacity, failure.limit, failure.request or 0
+    if failure.framework == "pytorch" and (limit or "fraction" in failure.tags):
+        yield _warning(
+            "memory-fraction",
+            f"The job may use only {size(limit) if limit else 'a share'} of the card.",
+            "Raise or remove torch.cuda.set_per_process_memory_fraction, or per_process_memory_fraction in the "
+            "allocator's settings.",
+        )
+    elif limit and limit < (capacity / 2 if capacity else GIB):
+        yield _warning(
+            "small-pool",
+            f"The pool is only {size(limit)}.",
+            "Check for memory_limit, per_process_gpu_memory_fraction or XLA_PYTHON_CLIENT_MEM_FRACTION, and for other "
+            "processes. A board that shares its memory with the CPU gives the pool only what the system leaves.",
+        )
+    if capacity and (failure.reserved or failure.allocated or 0) > capacity:
+        yield _warning(
+            "spilled-to-host",
+            "The job holds more than the card has, so the driver was spilling to the host's memory, as on Windows.",
+            "Aim to fit the card itself: a job that spills runs many times slower.",
+        )
+    if verdict.kind not in ("too-large", "fragmentation"):
+        return
+    shortfall = request - shares.get("free", 0)
+    if (others := shares.get("other-processes", 0)) >= max(shortfall, GIB / 4):
+        yield _warning("shared-card", f"Other processes hold {size(others)}, enough for this request.", _evict(failure))
+    if verdict.kind == "too-large" and (idle := shares.get("idle", 0)) >= max(shortfall, GIB / 2):
+        message = f"{size(idle)} is reserved but idle. Reclaiming it would serve this request, if not the next."
+        yield Finding(code="some-fragmentation", severity="info", message=message, fix=_defragment(failure))
+    if (failure.private or 0) >= GIB:
+        message = f"CUDA graphs hold {size(failure.private or 0)} in pools of their own."
+        yield _warning("graph-pools", message, "Capture fewer shapes, share one pool between graphs, or turn them off.")
+
+
+def _warning(code: str, message: str, fix: str) -> Finding:
+    return Finding(code=code, severity="warning", message=message, fix=fix)

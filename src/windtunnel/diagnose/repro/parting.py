@@ -1,0 +1,206 @@
+"""Where two runs part: the first result that differs, traced back to the operator where the difference began.
+
+Only results count: losses, weights, and what the script reads from its model. So garbage in a buffer that nobody
+reads, or a timing that is only logged, differs without being a difference.
+"""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, cast
+
+from windtunnel.core.results.repro import Divergence
+from windtunnel.diagnose.repro.align import align
+from windtunnel.diagnose.repro.records import LEARNED, PARTIAL, Record, Run, Site
+from windtunnel.diagnose.repro.samples import decode, gap, loss_growth, measure
+
+Reach = Literal["loss", "weights", "output", "read", "steps"]
+_RESULTS = {"loss", "weights", "output", "read", "peek", "batch"}
+
+
+class Origin(NamedTuple):
+    """A record that differs though none of its inputs was seen to."""
+
+    step: int
+    record: Record
+    twin: Record | None
+    """The other run's, unless that never came here."""
+
+
+class _Taint(NamedTuple):
+    origin: Origin
+    is_computed: bool
+    """Whether it has passed through a module or a random draw, as a logged timing does not."""
+
+
+@dataclass(frozen=True)
+class Parting:
+    process: str
+    reaches: Reach
+    step: int
+    position: int
+    """Of the result that differs."""
+    origin: Origin | None
+    is_computed: bool = True
+    worker: tuple[str, Origin] | None = None
+    """Where the difference began inside a worker, if it arrived from one."""
+
+    @property
+    def site(self) -> Site | None:
+        origin = self.worker[1] if self.worker else self.origin
+        return origin.record.site if origin else None
+
+    @property
+    def has_same_inputs(self) -> bool:
+        if self.origin is None or self.origin.twin is None:
+            return False
+        record, twin = self.origin.record, self.origin.twin
+        return record.site.role == "compute" and bool(record.inputs) and record.inputs_digest == twin.inputs_digest
+
+    def is_past(self, earlier: "Parting") -> bool:
+        """Whether the earlier difference has gone, and this is another. A race may come later at the same place."""
+        if (self.reaches == "read") != (earlier.reaches == "read"):
+            return self.reaches == "read"
+        return self.site != earlier.site and self._began() >= earlier._began()
+
+    def _began(self) -> tuple[int, int]:
+        return (self.origin.step, self.origin.record.position) if self.origin else (self.step, self.position)
+
+
+def find_parting(first: Run, second: Run) -> Parting | None:
+    trainers = sorted({*first.trainers, *second.trainers})
+    leaders = [name for name in second.processes if name == "main" or not (trainers or "." in name)]
+    found = [parting for name in {*trainers, *leaders} if (parting := _in_process(first, second, name))]
+    parting = min(found, key=_priority, default=None)
+    if parting and parting.site and parting.site.role == "input":
+        return replace(parting, worker=_in_workers(first, second, parting.process))
+    return parting
+
+
+def _priority(parting: Parting) -> tuple[object, ...]:
+    """A rank's own loss differs before the weights that the others get from it."""
+    came_from_elsewhere = parting.site is None or parting.site.role == "input"
+    return parting.reaches == "read", parting.step, parting.reaches != "loss", came_from_elsewhere, parting.process
+
+
+def _in_process(first: Run, second: Run, process: str) -> Parting | None:
+    """A difference in training goes before one in what was only read, however early that came."""
+    kind = second.step_kind or first.step_kind
+    is_training = kind in ("optimizer", "backward")
+    tracer, read = _Tracer(), None
+    for one, other in align(first.records(process), second.records(process), kind):
+        record = cast(Record, other or one)
+        role, taint = record.site.role, tracer.follow(one, other, kind)
+        if role == "step" and record.site.operator == kind and not (one and other):
+            return Parting(process, "steps", tracer.step, record.position, None)
+        if taint is None:
+            continue
+        if role in ("loss", "weights") or (role == "output" and not is_training):
+            if one and other:
+                return Parting(process, cast(Reach, role), tracer.step, record.position, taint.origin)
+            return Parting(process, "steps", tracer.step, record.position, None)
+        counts = role == "read" and one and other and (record.flags & LEARNED or not is_training)
+        if counts and (read is None or (taint.is_computed and not read.is_computed)):
+            read = Parting(process, "read", tracer.step, record.position, *taint)
+    return _in_losses(first, second, process) or read
+
+
+def _in_losses(first: Run, second: Run, process: str) -> Parting | None:
+    """Of training on another thread, the losses are all that is seen."""
+    if second.notes["other-thread"] and process in second.trainers:
+        for step, (one, other) in enumerate(zip(first.steps(process), second.steps(process), strict=False), 1):
+            if any(map(gap, one["losses"], other["losses"])):
+                return Parting(process, "loss", step, sys.maxsize, None)
+    return None
+
+
+def _in_workers(first: Run, second: Run, process: str) -> tuple[str, Origin] | None:
+    for name in sorted((name for name in second.processes if name.startswith(f"{process}.")), key=_in_start_order):
+        tracer = _Tracer()
+        for one, other in align(first.records(name), second.records(name), None):
+            taint = tracer.follow(one, other, None)
+            if taint and one and other and other.site.role == "batch":
+                return name, taint.origin
+    return None
+
+
+def _in_start_order(name: str) -> tuple[int, str]:
+    return len(name), name
+
+
+class _Tracer:
+    """Carries each difference forward through the second run's data flow."""
+
+    def __init__(self) -> None:
+        self.step = 1
+        self._taints: dict[int, _Taint] = {}
+        self._escaped: _Taint | None = None
+
+    def follow(self, twin: Record | None, record: Record | None, step_kind: str | None) -> _Taint | None:
+        """The taint of a record that differs, else None."""
+        if record is None:
+            return _Taint(Origin(self.step, twin, None), False) if twin else None
+        site = record.site
+        if site.role == "step":
+            self.step += site.operator == step_kind and twin is not None
+            return None
+        if twin and (twin.digest, twin.shape) == (record.digest, record.shape):
+            if record.flags & PARTIAL and record.inputs[0] in self._taints:
+                self._taints[record.position] = self._taints[record.inputs[0]]
+            return None
+        taint = self._trace(record, twin)
+        if site.role not in _RESULTS:
+            self._taints[record.position] = taint
+        elif taint.origin.record.site.role == "random":
+            self._escaped = taint
+        return taint
+
+    def _trace(self, record: Record, twin: Record | None) -> _Taint:
+        inherited = [self._taints[position] for position in record.inputs if position in self._taints]
+        site = record.site
+        is_computed = site.role == "random" or bool(site.module) or any(taint.is_computed for taint in inherited)
+        if inherited:
+            # Garbage is often beside the point: the rest of a buffer that was only partly filled.
+            origins = [taint.origin for taint in inherited]
+            return _Taint(min(origins, key=lambda o: (o.record.site.role == "empty", o.record.position)), is_computed)
+        # A random number that left as a Python value, such as a sampler's order, may be what comes back in here.
+        is_fed_from_python = site.role == "input" or twin is None or twin.inputs_digest != record.inputs_digest
+        if self._escaped and is_fed_from_python and site.role not in ("random", "empty"):
+            return self._escaped
+        return _Taint(Origin(self.step, record, twin), is_computed)
+
+
+def summarise(parting: Parting | None) -> str:
+    if parting is None:
+        return "The runs agree."
+    site = parting.site
+    where = f", at {os.path.basename(site.file)}:{site.line}" if site and site.file else ""
+    return f"{'What is read differs' if parting.reaches == 'read' else 'The runs part'}{where}."
+
+
+def describe(parting: Parting, first: Run, second: Run) -> Divergence:
+    losses = [[sum(step["losses"]) for step in run.steps(parting.process)] for run in (first, second)]
+    last_step = max(*map(len, losses), 1)
+    step = min(parting.origin.step if parting.origin else parting.step, last_step)
+    growth = loss_growth(losses[0], losses[1])
+    bare = Divergence(step=step, process=parting.process, reaches=parting.reaches, loss_growth=growth)
+    if parting.origin is None:
+        return bare
+    process, (_, record, twin) = parting.worker or (parting.process, parting.origin)
+    site = record.site
+    return Divergence(
+        step=step,
+        operator="input" if site.role == "input" else site.operator,
+        file=site.file,
+        line=site.line,
+        module=site.module,
+        backward=site.backward,
+        process=process,
+        device=site.device,
+        dtype=record.dtype,
+        shape=record.shape,
+        same_inputs=parting.has_same_inputs,
+        size=twin and measure(decode(twin.dtype, twin.sample), decode(record.dtype, record.sample)),
+        reaches=parting.reaches,
+        loss_growth=growth,
+    )

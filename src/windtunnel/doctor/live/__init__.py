@@ -1,5 +1,0 @@
-"""A stack from this machine. Nothing here imports torch, and nothing is changed."""
-
-from windtunnel.doctor.live.machine import examine
-
-__all__ = ["examine"]

@@ -1,5 +1,0 @@
-"""A stack from text: reports, listings, errors and Dockerfiles, in any mix and cut anywhere."""
-
-from windtunnel.doctor.paste.reader import read_paste
-
-__all__ = ["read_paste"]
