@@ -2,9 +2,12 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv-$(TORCH)
 BIN := $(abspath $(VENV))/bin
+# The adapters patch private names of these, so the tests hold them to known versions.
+LIBRARIES := accelerate==1.16.0 datasets==5.2.0 huggingface_hub==2.8.0 lightning==2.6.6 peft==0.22.0 \
+	safetensors==0.8.0 transformers==5.27.1 trl==1.20.0
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-torch test-heavy conformance benchmarks
+.PHONY: demo test lint test-torch test-heavy record conformance benchmarks
 
 demo: $(VENV)/ready
 	windtunnel run --gpu a100-40gb examples/train_gpt.py
@@ -22,10 +25,14 @@ lint: $(VENV)/ready
 test-torch: $(VENV)/ready
 	pytest -n auto -m 'not heavy'
 
-# Needs the libraries of tests/libraries/requirements.txt, and several GB for them.
+# All tests, with the libraries of tests/libraries/requirements.txt, which take several GB.
 test-heavy: $(VENV)/ready
 	pip install --quiet torch==$(TORCH) --requirement tests/libraries/requirements.txt
-	pytest -n auto -m heavy
+	pytest -n auto
+
+# Writes tests/recorded/reports again, after a change that is meant to alter them: make record JOBS="gan ddp"
+record: $(VENV)/ready
+	python tests/recorded/test_reports.py $(BIN)/windtunnel $(JOBS)
 
 # All of PyTorch's OpInfo and ModuleInfo entries. `make test` runs a sample.
 conformance: $(VENV)/ready
@@ -37,7 +44,7 @@ benchmarks: $(VENV)/ready
 	python benchmarks/fingerprint.py
 	python benchmarks/many_gpus.py
 
-$(VENV)/ready: pyproject.toml
+$(VENV)/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet torch==$(TORCH) $(LIBRARIES) --editable '.[dev]'
 	touch $@

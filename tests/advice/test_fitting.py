@@ -157,7 +157,6 @@ def test_without_a_way_the_general_fix_promises_nothing(report):
     assert "no batch size will do" in before["findings"][0]["fix"]
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(("library", "source"), [("transformers", TRAINER), ("lightning", LIGHTNING)], ids=["hf", "pl"])
 def test_a_trainers_fix_is_its_own_arguments_and_can_be_pasted(cli, script, library, source):
     if not find_spec(library):

@@ -398,13 +398,7 @@ def line_of(source, words):
     return next(number for number, line in enumerate(source.splitlines(), 1) if words in line)
 
 
-def weighed(case):
-    """A case is light where its twin is one that others rehearse too."""
-    is_light = case.gpu == "a100-40gb" and case.mended in (MLP, ATTENTION, CONVOLUTION, LANGUAGE, TINY)
-    return pytest.param(case, id=case.code, marks=[] if is_light else [pytest.mark.heavy])
-
-
-@pytest.mark.parametrize("case", [weighed(case) for case in CASES])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.code)
 def test_a_flaw_is_found_at_its_line_and_not_in_its_mended_twin(findings, case):
     every = findings(case.faulty, case.gpu)
     found = [each for each in every if each["code"] == case.code and case.says in f"{each['message']} {each['fix']}"]
@@ -486,7 +480,6 @@ def test_the_report_names_each_attention_backend_and_why_a_faster_one_was_refuse
     assert call["refused"] == {"flash": "it takes no attn_mask"}
 
 
-@pytest.mark.heavy
 def test_no_myth_on_determinism_is_passed_on(findings):
     """Neither loss scaling nor a missing CUBLAS_WORKSPACE_CONFIG or worker_init_fn makes runs differ."""
     source = edited(FED_BY_WORKERS, "ITEM", "np.random.random()", "bfloat16", "float16", STEP, SCALED_STEP)

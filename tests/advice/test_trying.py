@@ -61,7 +61,6 @@ BY_HAND = {
     "compile": {"optimizer =": "model = torch.compile(model)\noptimizer ="},
     "bf16,fused-optimizer,checkpointing": BF16 | FUSED | CHECKPOINTED,
 }
-QUICK = ("fp16", "bf16,fused-optimizer,checkpointing")
 SMALL = """
 import torch
 model = torch.nn.Sequential(torch.nn.Linear(4096, 4096, device="cuda"), torch.nn.Sigmoid())
@@ -87,9 +86,7 @@ def assert_alike(tried, report):
         assert tried[name] == pytest.approx(figures[name], rel=0.01), name
 
 
-@pytest.mark.parametrize(
-    "change", [pytest.param(name, marks=[pytest.mark.heavy] * (name not in QUICK)) for name in BY_HAND]
-)
+@pytest.mark.parametrize("change", BY_HAND)
 def test_a_change_gives_the_figures_of_the_script_edited_by_hand(report, change):
     # Determinism changes the figures only where it rules out cuDNN's attention.
     source, gpu = (edited(BF16), "h100") if change == "deterministic" else (SCRIPT, "a100-40gb")
@@ -102,14 +99,12 @@ def test_a_change_gives_the_figures_of_the_script_edited_by_hand(report, change)
     assert not tried["without_effect"]
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(("change", "start", "end"), [("bf16", FP16, BF16), ("fp16", BF16, FP16)])
 def test_a_precision_takes_the_place_of_the_scripts_own(report, change, start, end):
     (tried,) = report(edited(start), "a100-40gb", "--try", change)["tried"]
     assert_alike(tried["after"], report(edited(end)))
 
 
-@pytest.mark.heavy
 def test_a_rehearsed_gain_takes_the_place_of_the_estimate_that_was_near_it(report):
     def gain(*options):
         findings = report(SCRIPT, "a100-40gb", *options)["findings"]

@@ -123,7 +123,6 @@ _DATA = """
 """
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("library", "source", "basis"),
     [

@@ -5,8 +5,6 @@ from importlib.util import find_spec
 
 import pytest
 
-pytestmark = pytest.mark.heavy
-
 
 @pytest.fixture
 def rehearse(cli, script, monkeypatch):

@@ -91,7 +91,6 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.heavy
 def test_only_headers_are_downloaded_and_a_real_load_afterwards_is_whole(rehearse, script, hub, tmp_path):
     path = script("""
         import os, torch

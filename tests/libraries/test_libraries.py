@@ -1,8 +1,7 @@
-"""Each library's own code, unedited. `requirements.txt` beside this file lists what to install."""
+"""Each library's own code, unedited. A test is skipped where its library is absent."""
 
 import pytest
 
-pytestmark = pytest.mark.heavy
 MIB, GIB = 1 << 20, 1 << 30
 TRAINER = ("transformers", "accelerate")
 

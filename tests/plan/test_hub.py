@@ -13,7 +13,7 @@ from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.plan.lookup import find_model
 from windtunnel.runtime import Interpreter
 
-pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not find_spec("huggingface_hub"), reason="needs huggingface_hub")]
+pytestmark = pytest.mark.skipif(not find_spec("huggingface_hub"), reason="needs huggingface_hub")
 PYTHON = Interpreter(Path(sys.executable), "3.12.0", "2.13.0")
 CONFIG = b'{"model_type": "gpt2"}'
 ANSWERS = {
