@@ -23,7 +23,7 @@ from .failures import describe
 # backward, which on CUDA has a thread of its own and so is out of its sight.
 _SEALED = tuple(
     os.path.join("child", *path.split("/"))
-    for path in ("virtual/", "observations/", "guard/", "steps/finder.py", "steps/modules.py", "distributed/group.py")
+    for path in ("gpu/", "observations/", "sandbox/", "steps/finder.py", "steps/modules.py", "distributed/group.py")
 )
 # An optimizer's step, and the logger of DDP.
 _BREAK_ON_CUDA_TOO = (".step", "set_runtime_stats_and_log")
