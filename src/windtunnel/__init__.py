@@ -5,32 +5,43 @@ from typing import TYPE_CHECKING
 
 from windtunnel.core.errors import InputError, NoVerdictError
 
+_MODULES = {
+    "rehearsing": ("rehearse", "rehearse_model", "draft_script", "measure"),
+    "pricing": ("estimate_cost",),
+    "running": ("find_divergence", "run_seeds"),
+    "inspecting": ("check_stack", "explain_oom", "list_gpus"),
+}
+
 if TYPE_CHECKING:
-    from windtunnel.api import (
-        check_stack,
-        estimate_cost,
-        explain_oom,
-        find_divergence,
-        rehearse,
-        rehearse_model,
-        run_seeds,
-    )
+    from windtunnel.api.inspecting import check_stack, explain_oom, list_gpus
+    from windtunnel.api.pricing import estimate_cost
+    from windtunnel.api.rehearsing import draft_script, measure, rehearse, rehearse_model
+    from windtunnel.api.running import find_divergence, run_seeds
+else:
+
+    def __getattr__(name):
+        """Imports a function when it is first used, so that one small part of the package does not import all."""
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"windtunnel.api.{module}"), name)
+        raise AttributeError(f"module 'windtunnel' has no attribute {name!r}")
+
 
 __all__ = [
     "InputError",
     "NoVerdictError",
     "check_stack",
+    "draft_script",
     "estimate_cost",
     "explain_oom",
     "find_divergence",
+    "list_gpus",
+    "measure",
     "rehearse",
     "rehearse_model",
     "run_seeds",
 ]
 
 
-def __getattr__(name: str) -> object:
-    """Late, so that importing one small part of the package does not import all."""
-    if name not in __all__:
-        raise AttributeError(f"module 'windtunnel' has no attribute {name!r}")
-    return getattr(importlib.import_module("windtunnel.api"), name)
+def __dir__() -> list[str]:
+    return __all__

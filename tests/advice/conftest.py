@@ -57,7 +57,7 @@ def run_forked(job, interpreter, name, settings, *, environment, **_):
 def run(cli, script, monkeypatch, tmp_path):
     """`windtunnel run OPTIONS` on a script's text."""
     monkeypatch.setattr(importlib.import_module("windtunnel.rehearsal.attempt"), "run_child", run_forked)
-    monkeypatch.setattr("windtunnel.cli.options.rehearsal.find_interpreter", lambda *_, **__: found_interpreter())
+    monkeypatch.setattr("windtunnel.api.rehearsing.find_interpreter", lambda *_, **__: found_interpreter())
     monkeypatch.setenv("WINDTUNNEL_DEBUG", "1")
     monkeypatch.chdir(tmp_path)
     return lambda source, *options: cli("run", *options, script(source))

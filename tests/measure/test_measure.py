@@ -83,7 +83,7 @@ def test_the_next_command_calibrates_only_where_run_would_accept_that(
         environment=Interpreter(Path("python"), "3.11", "2.13").as_environment(),
         guard=GuardReport(),
     )
-    monkeypatch.setattr("windtunnel.cli.commands.measure.measure_script", lambda *_, **__: report)
+    monkeypatch.setattr("windtunnel.api.rehearsing.measure_script", lambda *_, **__: report)
     monkeypatch.chdir(tmp_path)
     printed = cli("measure", "--save", "t4.json", script("", "a b.py").name).stdout
     assert printed.endswith(f"run --gpu t4 {'--calibration t4.json ' * calibrates}'a b.py'\n")

@@ -1,8 +1,18 @@
-"""The two ways a command ends without an answer. Each message names the cause and the next step."""
+"""The ways in which a command fails. Each message names the cause and the next step."""
+
+from typing import Any
 
 
 class InputError(Exception):
     """The input is unusable, or torch is missing. Exit status 2."""
+
+
+class WriteError(InputError):
+    """The work was done, but a file that was asked for could not be written. `report` holds the result."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 class NoVerdictError(Exception):

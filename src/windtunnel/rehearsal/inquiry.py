@@ -1,5 +1,6 @@
 """All that `run` and `plan` can ask of one job, from the first rehearsal to the judged report."""
 
+import logging
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import Rehearsed, observe, report_on
 from windtunnel.rehearsal.trying import add_trial
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Inquiry:
@@ -28,16 +31,23 @@ class Inquiry:
 def conduct(inquiry: Inquiry, output: Output, progress: Progress) -> tuple[RunReport, Rehearsed]:
     """The report, and the rehearsal that its figures describe. Only the first one's output goes to `output`."""
     if inquiry.search:
+        _log.debug("Searching %s", inquiry.search.option)
         searched = find_largest_fit(inquiry.setup, inquiry.search, output, progress)
         rehearsed = searched.rehearsed
         report = add_fit(report_on(rehearsed), searched.fit)
     else:
         progress.begin(f"on a virtual {inquiry.setup.gpu.id}", is_silent=output == "none")
         rehearsed = observe(inquiry.setup, output, progress)
+        _log.debug("Working out memory, time and cost from the trace")
         report = report_on(rehearsed)
+    _log.debug(
+        "It needs %s bytes over %s steps (%s)", report.memory.needed_bytes, report.steps_observed, report.stopped_by
+    )
     if inquiry.comparison:
+        _log.debug("Comparing %s cards", len(inquiry.comparison.cards))
         report = add_comparison(report, rehearsed, inquiry.comparison, progress)
     cards = inquiry.comparison.cards if inquiry.comparison else [inquiry.setup.gpu]
     report = replace(report, findings=[*report.findings, *misplaced_prices(inquiry.setup.terms.prices, cards)])
+    _log.debug("Looking for advice")
     report = add_trial(add_advice(report, rehearsed), rehearsed.setup, inquiry.changes, progress)
     return apply_policy(report, inquiry.policy), rehearsed

@@ -1,11 +1,11 @@
 """What a command that rehearses tells of its work."""
 
+from typing import Protocol
+
 from windtunnel.core.results.fit import Trial
 
 
-class Progress:
-    """This one tells nobody."""
-
+class Progress(Protocol):
     def begin(self, what: str, *, is_silent: bool = True) -> None:
         """A rehearsal starts. `what` follows "Rehearsing", and `is_silent` is whether the script's output is hidden."""
 
@@ -13,4 +13,12 @@ class Progress:
         """One rehearsal of a search has ended."""
 
 
-SILENT = Progress()
+class _Silent:
+    def begin(self, what: str, *, is_silent: bool = True) -> None:
+        pass
+
+    def tried(self, option: str, trial: Trial) -> None:
+        pass
+
+
+SILENT: Progress = _Silent()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from windtunnel.core.errors import InputError, NoVerdictError
-from windtunnel.core.results.advice import Figures, Tried
+from windtunnel.core.results.advice import CHANGES, Figures, Tried
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.results.run import RunReport
 from windtunnel.core.trace.entries import Note
@@ -16,11 +16,6 @@ from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.names import split_names, suggest
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import observe, report_on
-
-CHANGES = (
-    "bf16", "fp16", "tf32", "fused-optimizer", "checkpointing", "channels-last", "expandable-segments",
-    "compile", "deterministic",
-)  # fmt: skip
 
 
 def parse_changes(given: Sequence[str] | None) -> tuple[str, ...]:

@@ -1,18 +1,13 @@
 """A diagnosis in a terminal: the verdict, what to mend, then what was seen."""
 
 from collections import Counter
-from pathlib import Path
 
-from packaging.version import Version
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
-from windtunnel.core.hardware import find_gpu, mig_profiles
 from windtunnel.core.results.doctor import DoctorReport, Offer, Plan, StackSummary, Upgrade
-from windtunnel.rehearsal.options import OLDEST_TORCH
 from windtunnel.render.columns import print_commands, print_with_commands
-from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import plain
 
 _VERDICTS = {
@@ -26,7 +21,7 @@ _VERDICTS = {
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 
 
-def show_doctor(console: Console, report: DoctorReport, file: Path | None = None) -> None:
+def show_doctor(console: Console, report: DoctorReport) -> None:
     headline, style = _VERDICTS[report.verdict]
     if report.verdict == "broken" and report.source == "planned":
         headline = "This combination does not work."
@@ -48,30 +43,6 @@ def show_doctor(console: Console, report: DoctorReport, file: Path | None = None
         console.print(f"\nNot in the text: {', '.join(report.missing)}. To show that, paste the output of:")
         print_commands(console, [report.next_command])
     console.print(f"\nTables as of {report.tables_as_of}.", style="dim")
-    print_next(console, *_next_steps(report, file)[:2])
-
-
-def _next_steps(report: DoctorReport, file: Path | None) -> list[NextStep]:
-    stack, card = report.stack, next((gpu.id for gpu in report.stack.gpus if gpu.id), None)
-    python = ["--python", stack.interpreter] if stack.interpreter else []
-    steps = []
-    if any(finding.code == "out-of-memory" for finding in report.findings):
-        steps.append(NextStep("To explain the out-of-memory error", ["oom", str(file)]))
-    if report.source == "planned" and report.verdict != "should-work":
-        return [NextStep("To see the newest torch for a card, and its driver", ["doctor", "--gpu", card or "NAME"])]
-    if report.source == "live" and report.verdict in ("broken", "unknown"):
-        return [NextStep("After the fix, to check again", ["doctor", *python])]
-    if report.verdict == "broken":
-        return [*steps, NextStep("After the fix, to check that machine live", ["doctor"])]
-    if report.plan:
-        steps.append(NextStep("Once it is installed, to check that machine live", ["doctor"]))
-    purpose = "To see whether a job fits"
-    if stack.torch and Version(stack.torch).release < Version(OLDEST_TORCH).release:
-        purpose, python = f"{purpose}, where ENV has torch {OLDEST_TORCH}+ (CPU will do)", ["--python", "ENV"]
-    steps.append(NextStep(purpose, ["run", *python, "--gpu", card or "NAME", "SCRIPT"]))
-    if card and mig_profiles(find_gpu(card)):
-        steps.append(NextStep("To split the card between users", ["gpus", card, "--mig"]))
-    return steps
 
 
 def _show_plan(console: Console, plan: Plan) -> None:

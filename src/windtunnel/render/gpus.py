@@ -1,7 +1,5 @@
 """The GPU catalog, MIG profiles and MIG layouts in a terminal."""
 
-from pathlib import Path
-
 from rich.console import Console
 from rich.table import Table
 
@@ -9,14 +7,13 @@ from windtunnel.core.hardware import PRECISIONS, Gpu
 from windtunnel.core.results.gpus import GpusReport, MigLayout, MigSlice
 from windtunnel.core.units.numbers import GIB
 from windtunnel.render.columns import print_commands, print_table, print_with_commands
-from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import plain
 
 _LISTED_PRECISIONS = [precision for precision in PRECISIONS if precision != "fp64_tensor"]
 _UNKNOWN = "?"
 
 
-def show_gpus(console: Console, report: GpusReport, gpu_file: Path | None = None) -> None:
+def show_gpus(console: Console, report: GpusReport) -> None:
     if report.mig_layout and report.mig_slices:
         _show_layout(console, report.gpus[0], report.mig_layout, report.mig_slices)
     elif report.mig_slices:
@@ -27,28 +24,6 @@ def show_gpus(console: Console, report: GpusReport, gpu_file: Path | None = None
         _show_catalog(console, report)
     for finding in report.findings:
         print_with_commands(console, finding)
-    print_next(console, *_next_steps(report, gpu_file))
-
-
-def _next_steps(report: GpusReport, gpu_file: Path | None) -> list[NextStep]:
-    gpu, layout = report.gpus[0], report.mig_layout
-    profiles = NextStep("To see how it can be split between users", ["gpus", gpu.id, "--mig"])
-    if layout and layout.fits:
-        smallest = f"{gpu.id}:{layout.instances[-1].profile}"
-        return [NextStep("To see whether a job fits a slice", ["run", "--gpu", smallest, "SCRIPT"])]
-    if layout:
-        return [profiles]
-    if report.mig_slices:
-        half = next(entry.profile.name for entry in report.mig_slices if entry.profile.max_instances == 2)
-        return [NextStep("To split it for two users", ["gpus", gpu.id, "--mig-layout", f"{half},{half}"])]
-    if len(report.gpus) > 1:
-        return [
-            NextStep("To see one card, its short names and its sources", ["gpus", "NAME"]),
-            NextStep("To rank the cards for a job", ["run", "--compare", "SCRIPT"]),
-        ]
-    card = ("--gpu-file", str(gpu_file)) if gpu_file else ("--gpu", gpu.id)
-    rehearse = NextStep("To see whether a job fits it", ["run", *card, "SCRIPT"])
-    return [rehearse, profiles] if report.mig_cards else [rehearse]
 
 
 def _show_catalog(console: Console, report: GpusReport) -> None:

@@ -8,7 +8,6 @@ from rich.table import Table
 from windtunnel.core.results.measure import MeasureReport, Readings
 from windtunnel.core.units.numbers import format_bytes, format_seconds
 from windtunnel.render.guard import describe_guard
-from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import labelled, plain, print_findings
 
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -19,7 +18,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def show_measure(console: Console, report: MeasureReport, next_step: NextStep) -> None:
+def show_measure(console: Console, report: MeasureReport) -> None:
     low, high = map(format_seconds, report.measured.step_seconds_range or (0, 0))
     console.print()
     console.print(
@@ -38,7 +37,6 @@ def show_measure(console: Console, report: MeasureReport, next_step: NextStep) -
         console.print()
     python = f"{report.environment.python}, with torch {report.environment.torch_version}"
     console.print(labelled([("Files", describe_guard(report.guard)), ("Python", python)]), style="dim")
-    print_next(console, next_step)
 
 
 def _table(measured: Readings, others: dict[str, Readings]) -> Table:

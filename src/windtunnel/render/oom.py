@@ -1,7 +1,5 @@
 """The `oom` report in a terminal."""
 
-from collections.abc import Sequence
-
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
@@ -10,8 +8,6 @@ from rich.text import Text
 from windtunnel.core.results.oom import ExplainedFailure, OomReport, PartName
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.columns import print_commands, print_with_commands
-from windtunnel.render.next_steps import print_next
-from windtunnel.render.oom_next import next_steps
 from windtunnel.render.oom_tables import print_readings, print_snapshot
 from windtunnel.render.terminal import place, plain
 
@@ -29,8 +25,7 @@ _PARTS: dict[PartName, tuple[str, str, str]] = {
 }
 
 
-def show_oom(console: Console, report: OomReport, card: Sequence[str] = ()) -> None:
-    """`card` is the option that named the GPU, with its value."""
+def show_oom(console: Console, report: OomReport) -> None:
     cause = report.cause
     if report.failure or report.failure_count:
         hedge = "" if cause.certain or cause.kind == "unknown" else " (likely)"
@@ -52,7 +47,6 @@ def show_oom(console: Console, report: OomReport, card: Sequence[str] = ()) -> N
             print_commands(console, commands, indent=4)
         else:
             print_with_commands(console, finding)
-    print_next(console, *next_steps(report, card))
 
 
 def _print_failure(console: Console, failure: ExplainedFailure, count: int) -> None:

@@ -2,7 +2,7 @@
 
 import linecache
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -11,7 +11,6 @@ from rich.text import Text
 from windtunnel.core.results.repro import Cause, Comparison, Divergence, Recipe, ReproReport, SeedSpread
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.render.guard import describe_guard
-from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import place, plain, print_findings
 
 Row = tuple[str, Text]
@@ -36,7 +35,7 @@ _REACHES = {
 _STEP_NAMES = {"backward": "backward pass", "forward": "forward pass"}
 
 
-def show_repro(console: Console, report: ReproReport, next_steps: Sequence[NextStep] = ()) -> None:
+def show_repro(console: Console, report: ReproReport) -> None:
     console.print(plain(_headline(report), "bold green" if report.reproducible else "bold red"))
     if report.nature:
         console.print(_NATURES[report.nature])
@@ -56,7 +55,6 @@ def show_repro(console: Console, report: ReproReport, next_steps: Sequence[NextS
         print_findings(console, findings)
     console.print()
     console.print(plain(describe_guard(report.guard), "dim"))
-    print_next(console, *next_steps)
 
 
 def _headline(report: ReproReport) -> str:

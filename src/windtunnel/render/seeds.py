@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -11,7 +11,6 @@ from rich.table import Table
 from rich.text import Text
 
 from windtunnel.core.results.seeds import Comparison, SeedRun, SeedsReport, Spread
-from windtunnel.render.next_steps import NextStep, print_next
 from windtunnel.render.terminal import make_console, place, plain, print_findings
 
 _SEEDING = {
@@ -52,7 +51,7 @@ _MARKDOWN = _Style(lambda text: re.sub(r"[\\`*_\[\]<>|$~&]", r"\\\g<0>", text))
 _LATEX = _Style(_latex_text, _latex_math)
 
 
-def show_seeds(console: Console, report: SeedsReport, next_steps: Sequence[NextStep] = ()) -> None:
+def show_seeds(console: Console, report: SeedsReport) -> None:
     for line in _answer(report):
         console.print(line)
     console.print()
@@ -63,7 +62,6 @@ def show_seeds(console: Console, report: SeedsReport, next_steps: Sequence[NextS
         console.print()
     for label, text in _details(report):
         console.print(plain(f"{label:<9} ", "dim") + plain(text), soft_wrap=True)
-    print_next(console, *next_steps)
 
 
 def show_markdown(console: Console, report: SeedsReport) -> None:

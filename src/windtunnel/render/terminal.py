@@ -3,9 +3,10 @@
 import contextlib
 import os
 import re
+import shlex
 import sys
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, NamedTuple
 
 from rich.console import Console
 from rich.segment import Segment
@@ -17,6 +18,7 @@ from windtunnel.core.results.common import Finding
 from windtunnel.render.gain import describe_gain
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
+_NEXT_INDENT = " " * 9
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -109,3 +111,20 @@ def print_findings(console: Console, findings: Iterable[Finding]) -> None:
         if gain := finding.gain and describe_gain(finding.gain):
             grid.add_row(Text("   gain", "green"), plain(gain))
         console.print(grid)
+
+
+class NextStep(NamedTuple):
+    purpose: str
+    """Such as "To find the largest batch"."""
+    words: Sequence[str]
+    """What follows `windtunnel`, not yet quoted. A word in capitals stands for something that only the user knows."""
+
+
+def print_next(console: Console, steps: Sequence[NextStep]) -> None:
+    """A command is never wrapped, so that it can be pasted."""
+    if steps:
+        console.print()
+    for position, step in enumerate(steps):
+        label = Text("Next".ljust(len(_NEXT_INDENT)), "bold") if position == 0 else Text(_NEXT_INDENT)
+        console.print(label + plain(f"{step.purpose}:"), soft_wrap=True)
+        console.print(plain(f"{_NEXT_INDENT}  windtunnel {shlex.join(step.words)}", "cyan"), soft_wrap=True)

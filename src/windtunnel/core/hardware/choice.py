@@ -8,7 +8,7 @@ from windtunnel.core.hardware import Gpu, find_gpu, load_gpu_file
 DEFAULT_GPU = "h100"
 
 
-def choose_gpu(name: str | None, file: Path | None) -> Gpu:
+def named_gpu(name: str | None, file: Path | None) -> Gpu | None:
     if name is not None and file is not None:
         raise InputError("Give --gpu or --gpu-file, not both.")
-    return load_gpu_file(file) if file is not None else find_gpu(DEFAULT_GPU if name is None else name)
+    return load_gpu_file(file) if file is not None else None if name is None else find_gpu(name)

@@ -6,6 +6,11 @@ import msgspec
 
 from windtunnel.core.results.common import Finding
 
+CHANGES = (
+    "bf16", "fp16", "tf32", "fused-optimizer", "checkpointing", "channels-last", "expandable-segments",
+    "compile", "deterministic",
+)  # fmt: skip
+"""What `--try` takes."""
 Reason = Literal["tf32-off", "fp32", "fp64", "card-lacks-precision", "no-tensor-cores", "depthwise"]
 
 

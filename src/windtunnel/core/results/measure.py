@@ -8,6 +8,9 @@ from windtunnel.core.results.common import Report
 from windtunnel.core.results.guard import GuardReport
 from windtunnel.core.results.run import Environment
 
+# The first step builds and compiles. In the second, cuDNN may still be choosing, and the allocator growing.
+WARM_UP_STEPS = 2
+
 
 class Readings(msgspec.Struct, frozen=True, kw_only=True):
     step_seconds: float | None

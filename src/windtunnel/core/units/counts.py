@@ -6,8 +6,18 @@ from decimal import Decimal
 from typing import TypeVar
 
 from windtunnel.core.errors import InputError
-from windtunnel.core.units.numbers import GROUPED, NUMBER, normalise, parse_seconds, quoted, to_decimal
+from windtunnel.core.units.numbers import (
+    GROUPED,
+    NUMBER,
+    Quantity,
+    above_zero,
+    normalise,
+    parse_seconds,
+    quoted,
+    to_decimal,
+)
 
+Given = TypeVar("Given")
 T = TypeVar("T")
 
 SCALES = {
@@ -38,7 +48,7 @@ SECONDS_PER_MONTH = 730 * 3600
 """A twelfth of a year, as clouds bill it."""
 
 
-def read_option(option: str, text: str | None, parse: Callable[[str], T]) -> T | None:
+def read_option(option: str, text: Given | None, parse: Callable[[Given], T]) -> T | None:
     """The value of an option, if it was given. A refusal names the option."""
     try:
         return None if text is None else parse(text)
@@ -46,7 +56,7 @@ def read_option(option: str, text: str | None, parse: Callable[[str], T]) -> T |
         raise InputError(f"{option}: {error}") from None
 
 
-def parse_count(text: str) -> int:
+def parse_count(text: Quantity) -> int:
     """A whole number such as `8`, `1,024`, `1.024`, `7B`, `1.4T tokens` or `3e11`."""
     value = scaled(_COUNTED.sub("", _plain(text)), text, "8, 1024, 7B or 1.4T", whole=True)
     if value != int(value):
@@ -54,18 +64,18 @@ def parse_count(text: str) -> int:
     return int(value)
 
 
-def parse_amount(text: str) -> float:
+def parse_amount(text: Quantity) -> float:
     """A number that need not be whole, such as `3`, `2,5` or `0.5 epochs`."""
     return float(scaled(_COUNTED.sub("", _plain(text)), text, "3 or 2.5"))
 
 
-def parse_flops(text: str) -> float:
+def parse_flops(text: Quantity) -> float:
     """Operations, such as `5.88e23`, `5,88 x 10^23` or `588 ZFLOPs`."""
     plain = re.sub(r" ?flops?$", "", _plain(text))
     return float(scaled(plain, text, "5.88e23", scales=_FLOP_SCALES, whole=True))
 
 
-def parse_tflops(text: str) -> float:
+def parse_tflops(text: Quantity) -> float:
     """A rate in TFLOP/s, such as `989`, `989.4 TFLOP/s` or `2.25 PFLOPS`."""
     plain = re.sub(r" ?flop(?:s|/s|s/s)?$", "", _plain(text))
     value = scaled(plain, text, "989", scales=_TFLOPS_SCALES, whole="p" not in plain)
@@ -74,7 +84,7 @@ def parse_tflops(text: str) -> float:
     return float(value)
 
 
-def parse_share(text: str, *, may_exceed_whole: bool = False) -> float:
+def parse_share(text: Quantity, *, may_exceed_whole: bool = False) -> float:
     """A fraction, from `40%`, `40 %`, `40` or `0.4`."""
     plain, signs = _PERCENT.subn("", _plain(text))
     value = float(scaled(plain if signs < 2 else "", text, "40% or 0.4", scales={"": 1}))
@@ -86,8 +96,8 @@ def parse_share(text: str, *, may_exceed_whole: bool = False) -> float:
     return share
 
 
-def is_percentage(text: str) -> bool:
-    return bool(_PERCENT.search(normalise(text)))
+def is_percentage(text: Quantity) -> bool:
+    return bool(_PERCENT.search(_plain(text)))
 
 
 def parse_span(text: str) -> float:
@@ -103,8 +113,12 @@ def parse_span(text: str) -> float:
     return seconds
 
 
-def scaled(plain: str, text: str, example: str, *, scales: Mapping[str, int] = SCALES, whole: bool = False) -> Decimal:
+def scaled(
+    plain: str, text: Quantity, example: str, *, scales: Mapping[str, int] = SCALES, whole: bool = False
+) -> Decimal:
     """The number above zero in `plain`, times its scale. With `whole`, a bare `1.024` or `1,024` is in thousands."""
+    if not isinstance(text, str):
+        return above_zero(text)
     match = _SCALED.fullmatch(plain.lstrip("-\u2212"))
     if not match or match[2] not in scales:
         raise InputError(f"{quoted(text)} is not a number that can be used here. Write it like {example}.")
@@ -131,7 +145,7 @@ def format_share(share: float) -> str:
     return f"{float(f'{share * 100:.3g}'):g}%"
 
 
-def _plain(text: str) -> str:
+def _plain(text: Quantity) -> str:
     """With powers of ten, as papers print them, turned into exponents, and a power of two worked out."""
-    plain = _POWER_OF_TWO.sub(lambda power: str(2 ** int(power[1])), normalise(text))
+    plain = _POWER_OF_TWO.sub(lambda power: str(2 ** int(power[1])), normalise(str(text)))
     return _TEN.sub("1e", _TIMES_TEN.sub("e", plain)).removeprefix("~")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.units.counts import SECONDS_PER_MONTH, scaled
-from windtunnel.core.units.numbers import normalise, quoted
+from windtunnel.core.units.numbers import Quantity, normalise, quoted
 
 _SIGNS = {"USD": "$", "EUR": "€", "GBP": "£", "INR": "₹"}
 _CODES = "usd eur gbp inr jpy cny chf cad aud nzd sgd hkd krw sek nok dkk pln czk brl mxn ils zar"
@@ -42,15 +42,15 @@ class Money(NamedTuple):
     """For a rate, such as `200/month`."""
 
 
-def parse_money(text: str) -> Money:
+def parse_money(text: Quantity) -> Money:
     """A sum or a rate, such as `$10,000`, `10.000 €`, `50k` or `200 USD/month`."""
-    return _parse(normalise(text), text, "5000, $5k or 5.000 €", whole=True)
+    return _parse(normalise(str(text)), text, "5000, $5k or 5.000 €", whole=True)
 
 
-def parse_hourly_price(text: str) -> Money:
+def parse_hourly_price(text: Quantity) -> Money:
     """By the hour, from `2.5`, `2,5 $`, `$2.50/GPU-hour` or `0.0007/s`."""
     # Hourly prices do come in thousandths, so `1,006` stays ambiguous.
-    amount, currency, period = _parse(_PER_GPU.sub("", normalise(text)), text, "2.5 or $2.50/h", whole=False)
+    amount, currency, period = _parse(_PER_GPU.sub("", normalise(str(text))), text, "2.5 or $2.50/h", whole=False)
     return Money(amount * 3600 / period if period else amount, currency, 3600)
 
 
@@ -62,10 +62,11 @@ def format_money(amount: float, currency: str, digits: int = 4) -> str:
         text = f"{size:.{min(digits, 3) - magnitude - 1}f}".rstrip("0").ljust(4, "0")
     else:
         text = f"{size:,.{2 if magnitude < min(digits - 1, 2) else 0}f}"
-    return "-" * (amount < 0) + (_SIGNS[currency] + text if currency in _SIGNS else f"{text} {currency}")
+    text = _SIGNS[currency] + text if currency in _SIGNS else f"{text} {currency}"
+    return f"-{text}" if amount < 0 else text
 
 
-def _parse(plain: str, text: str, example: str, *, whole: bool) -> Money:
+def _parse(plain: str, text: Quantity, example: str, *, whole: bool) -> Money:
     currencies = {_CURRENCIES[name] for name in _CURRENCY.findall(plain)}
     if len(currencies) > 1:
         raise InputError(f"{quoted(text)} names two currencies. Write it like {example}.")

@@ -9,6 +9,9 @@ from windtunnel.core.errors import InputError
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
 
+Quantity = float | str
+"""A number, or text such as `7B`. Only text can be ambiguous, so a number never becomes text."""
+
 _MAX_CHARACTERS = 100
 NUMBER = r"[.,]?[0-9](?:[0-9]|[.,'_ ](?=[0-9]))*(?:\.(?![0-9]))?(?:e[+-]?[0-9]{1,2})?"
 _QUANTITY = re.compile(rf"({NUMBER}) ?([a-zμ]*)[ ,]*")
@@ -43,16 +46,20 @@ _SUPERSCRIPT = re.compile("(?<=[0-9])(?=[⁰¹²³⁴-⁹])")
 _CLOCK = re.compile(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9](?:[.,][0-9]+)?)")
 
 
-def parse_number(text: str) -> float:
+def parse_number(text: Quantity) -> float:
     """A number from zero up, such as `2.5`, `2,5`, `1e9`, `10 000` or `1,234.5`."""
+    if not isinstance(text, str):
+        return float(text and above_zero(text))
     match _quantities(text):
         case [(digits, "")]:
             return float(to_decimal(digits, text))
     raise InputError(f"{quoted(text)} is not a number from zero up. Write it like 2.5 or 1e9.")
 
 
-def parse_bytes(text: str) -> int:
+def parse_bytes(text: Quantity) -> int:
     """A size such as `3800MiB`, `24 GB`, `1,5g` or `1048576`. GB is 1000³ bytes; GiB and G are 1024³."""
+    if not isinstance(text, str):
+        return round(parse_number(text))
     match _quantities(text):
         case [(digits, unit)] if unit in _BYTE_UNITS:
             # Nobody gives thousandths of a byte or a mebibyte, so `3,800 MiB` can mean only one thing.
@@ -61,8 +68,10 @@ def parse_bytes(text: str) -> int:
     raise InputError(f"{quoted(text)} is not a size. Write it like 3800MiB or 24GiB.")
 
 
-def parse_seconds(text: str) -> float:
+def parse_seconds(text: Quantity) -> float:
     """A duration such as `90`, `90s`, `5m`, `1,5h`, `1h 30m`, or Slurm's `1-12:00:00`."""
+    if not isinstance(text, str):
+        return parse_number(text)
     if clock := _CLOCK.fullmatch(normalise(text)):
         days, hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups("0"))
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
@@ -72,6 +81,13 @@ def parse_seconds(text: str) -> float:
     if not parts or any(unit not in _TIME_UNITS for _, unit in parts):
         raise InputError(f"{quoted(text)} is not a duration. Write it like 90s, 5m, 1h30m or 1:30:00.")
     return float(sum(to_decimal(digits, text) * _TIME_UNITS[unit] for digits, unit in parts))
+
+
+def above_zero(number: float) -> Decimal:
+    """A number that was given as one, held to the range that text can express."""
+    if not 1e-99 <= number < 1e100:
+        raise InputError(f"{quoted(number)} {'must be above zero' if number <= 0 else 'is out of range'}.")
+    return Decimal(str(number))
 
 
 def format_bytes(size_bytes: float) -> str:
@@ -136,5 +152,6 @@ def to_decimal(digits: str, text: str, *, whole: bool = False) -> Decimal:
     return Decimal(f"0{re.sub('[^0-9]', '', integer)}.{fraction}0e{exponent or 0}")
 
 
-def quoted(text: str) -> str:
+def quoted(given: Quantity) -> str:
+    text = str(given)
     return f"'{text}'" if len(text) <= _MAX_CHARACTERS else f"'{text[:_MAX_CHARACTERS]}...'"

@@ -9,15 +9,13 @@ from statistics import median
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.hardware import Gpu, find_gpu
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.measure import Calibration, MeasureReport, Readings
+from windtunnel.core.results.measure import WARM_UP_STEPS, Calibration, MeasureReport, Readings
 from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, rehearse
 from windtunnel.rehearsal.measure.probe import Probed, probe
 from windtunnel.rehearsal.world import World
 from windtunnel.runtime import Interpreter, Job, Limits, Output
 
-# The first step builds and compiles. In the second, cuDNN may still be choosing, and the allocator growing.
-WARM_UP_STEPS = 2
 _UNEVEN_FROM = 1.5
 
 

@@ -1,0 +1,1 @@
+"""The commands as typed functions, which `windtunnel` exports. Each returns the result that `--json` would print."""

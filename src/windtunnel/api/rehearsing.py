@@ -1,0 +1,243 @@
+"""The commands that rehearse on a virtual GPU, as functions: `run`, `plan` and `measure`."""
+
+import logging
+import pickle
+from typing import Any
+
+from msgspec.structs import asdict, replace
+from typing_extensions import Unpack
+
+from windtunnel.analysis.cost import Length
+from windtunnel.analysis.memory.profile import profile_step
+from windtunnel.analysis.memory.snapshot import make_snapshot
+from windtunnel.analysis.timing import predict_spans
+from windtunnel.api.keywords import PathLike, as_path, command, describe_call, listed
+from windtunnel.api.options import MeasureOptions, ModelOptions, PlanOptions, RehearsalOptions, RunOptions
+from windtunnel.api.pricing import read_terms
+from windtunnel.api.reports import Launch, PlanResult, RunResult, make_page, output_file, write_files
+from windtunnel.api.running import command_words, read_limits, read_sandbox
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import find_gpu
+from windtunnel.core.hardware.choice import DEFAULT_GPU, named_gpu
+from windtunnel.core.hardware.links import parse_interconnect
+from windtunnel.core.results.measure import MeasureReport
+from windtunnel.core.results.run import RunReport
+from windtunnel.core.units.counts import parse_amount, parse_count, read_option
+from windtunnel.rehearsal import OLDEST_TORCH, Setup, parse_steps
+from windtunnel.rehearsal.calibration import calibrate, encode_calibration, read_calibration
+from windtunnel.rehearsal.compare.batch import BatchChoice
+from windtunnel.rehearsal.compare.ranking import Comparison, rented_cards
+from windtunnel.rehearsal.fit.largest import Search
+from windtunnel.rehearsal.fit.option import find_varied, likely_batch_option
+from windtunnel.rehearsal.inquiry import Inquiry, conduct
+from windtunnel.rehearsal.launchers.command import read_command
+from windtunnel.rehearsal.measure import as_calibration, measure_script
+from windtunnel.rehearsal.plan import Choices, Draft, check_global_batch, draft_plan, rehearse_plan
+from windtunnel.rehearsal.policy import read_policy
+from windtunnel.rehearsal.rehearse import Rehearsed
+from windtunnel.rehearsal.trying import parse_changes
+from windtunnel.rehearsal.world import World, make_world
+from windtunnel.render.progress import RehearsalProgress, spinning, tell
+from windtunnel.render.terminal import print_error
+from windtunnel.render.timeline import timeline_file
+from windtunnel.runtime import Interpreter, Job, Output, find_interpreter
+
+_log = logging.getLogger(__name__)
+_MEASURED_STEPS = 12
+
+
+@command
+def rehearse(script: PathLike, *arguments: object, **options: Unpack[RunOptions]) -> RunResult:
+    """Rehearse a command with its arguments: `rehearse("train.py", "--batch-size", 8, gpu="l4").memory.fits`."""
+    job, world = read_command(
+        command_words(script, arguments),
+        options.get("m"),
+        options.get("gpus"),
+        options.get("gpus_per_node"),
+        options.get("rank") or 0,
+        as_path(options.get("python")),
+    )
+    files = _RehearsalFiles(options)
+    inquiry = _read_inquiry(options, job, world, _read_search(options))
+    report, rehearsed = _conduct(inquiry, "stderr" if options.get("json") else "stdout")
+    launch = Launch(
+        target_words=job.target_words,
+        arguments=job.arguments,
+        has_ranks=world.is_launched,
+        batch_option=likely_batch_option(job),
+    )
+    result = RunResult(**asdict(report), _launch=launch)
+    # A page is made to be sent, and a script's arguments can hold a key.
+    shown = [*job.target_words, "..."] if job.arguments else job.target_words
+    files.write(result, rehearsed, describe_call("run", {**options, "m": None}, *shown))
+    return result
+
+
+@command
+def rehearse_model(model: PathLike, **options: Unpack[PlanOptions]) -> PlanResult:
+    """Rehearse a model for which there is no script yet: `rehearse_model("openai-community/gpt2", seq=1024)`."""
+    files, search = _RehearsalFiles(options), _read_search(options)
+    if options.get("global_batch"):
+        check_global_batch(search)
+    draft, world, interpreter = _draft(model, options)
+    draft.check_libraries(interpreter)
+    given = options.keys()
+    if given & {"deadline", "budget", "epochs"} and not given & {"tokens", "total_steps"}:
+        # The report says so too, but a comparison takes minutes to get there.
+        print_error("A plan has no data, so its totals and limits need --tokens or --total-steps. Going on without.")
+    report, rehearsed = rehearse_plan(
+        draft,
+        search,
+        read_policy(None, options.get("fail_on"), listed(options.get("ignore"))),
+        lambda job, search: _conduct(_read_inquiry(options, job, world, search, interpreter), "none"),
+    )
+    result = PlanResult(**asdict(report))
+    files.write(result, rehearsed, describe_call("plan", options, str(model)))
+    return result
+
+
+@command
+def draft_script(model: PathLike, **options: Unpack[PlanOptions]) -> str:
+    """The training script that `rehearse_model` would rehearse, as `plan --print-script` prints it."""
+    return _draft(model, options)[0].script
+
+
+@command
+def measure(script: PathLike, *arguments: object, **options: Unpack[MeasureOptions]) -> MeasureReport:
+    """Run a few steps on the real device, beside the prediction: `measure("train.py").measured.step_seconds`."""
+    python, against = as_path(options.get("python")), as_path(options.get("against"))
+    job, world = read_command(command_words(script, arguments), options.get("m"), None, python=python)
+    if world.is_launched:
+        raise InputError("`measure` times one process on one GPU. Leave out the launcher, and name the script itself.")
+    saved = output_file("--save", options.get("save"), ".json")
+    report = measure_script(
+        job,
+        find_interpreter(python, oldest_torch="2.5"),
+        steps=options.get("steps") or _MEASURED_STEPS,
+        gpu=named_gpu(options.get("gpu"), as_path(options.get("gpu_file"))),
+        earlier=read_calibration(against) if against else None,
+        limits=read_limits(options, options.get("host_memory")),
+        allow_write=read_sandbox(options),
+        output="stderr" if options.get("json") else "stdout",
+        variables=world.variables,
+        tell=tell,
+    )
+    write_files(report, {saved: lambda: encode_calibration(as_calibration(report, job))})
+    return report
+
+
+def _draft(model: PathLike, options: PlanOptions) -> tuple[Draft, World, Interpreter]:
+    world = make_world(options.get("gpus"), options.get("gpus_per_node"), options.get("rank") or 0)
+    choices: dict[str, Any] = {name: value for name, value in options.items() if name in ModelOptions.__annotations__}
+    with spinning(f"Looking up {str(model)[:60]}"):
+        interpreter = find_interpreter(as_path(options.get("python")), oldest_torch=OLDEST_TORCH)
+        draft = draft_plan(str(model), Choices(**choices), interpreter, world.gpus)
+    _log.debug("Drafted %s", draft.plan)
+    return draft, world, interpreter
+
+
+def _conduct(inquiry: Inquiry, output: Output) -> tuple[RunReport, Rehearsed]:
+    with RehearsalProgress() as progress:
+        report, rehearsed = conduct(inquiry, output, progress)
+    seen = rehearsed.seen
+    return replace(report, profile=profile_step(seen.entries, seen.steps, rehearsed.setup.gpu)), rehearsed
+
+
+def _read_search(options: RehearsalOptions) -> Search | None:
+    option, maximum = options.get("fit"), options.get("fit_max")
+    if option is None and maximum is not None:
+        raise InputError("--fit-max bounds a search. Say what to search with --fit, as in --fit=--batch-size.")
+    return None if option is None else Search(option, maximum)
+
+
+def _read_inquiry(
+    options: RehearsalOptions, job: Job, world: World, search: Search | None, interpreter: Interpreter | None = None
+) -> Inquiry:
+    changes = parse_changes(listed(options.get("try_")))
+    policy = read_policy(job.script, options.get("fail_on"), listed(options.get("ignore")))
+    gpu = named_gpu(options.get("gpu"), as_path(options.get("gpu_file")))
+    gpu = gpu or find_gpu(DEFAULT_GPU if policy.gpu is None else policy.gpu)
+    if calibration := as_path(options.get("calibration")):
+        gpu = calibrate(gpu, calibration)
+    interconnect = parse_interconnect(options.get("interconnect"))
+    if interconnect.node == "nvlink" and not gpu.nvlink_bytes_per_second:
+        raise InputError(f"{gpu.id} has no NVLink. Leave nvlink out of --interconnect.")
+    setup = Setup(
+        job=job,
+        world=world,
+        gpu=gpu,
+        interconnect=interconnect,
+        steps=parse_steps(str(options.get("steps", "auto"))),
+        limits=read_limits(options, options.get("host_memory")),
+        allow_write=read_sandbox(options),
+        terms=read_terms(options, _read_length(options)),
+        interpreter=interpreter or find_interpreter(as_path(options.get("python")), oldest_torch=OLDEST_TORCH),
+    )
+    comparison = _read_comparison(options, setup, search)
+    if comparison and calibration:
+        raise InputError("A calibration holds for one card. Leave it out to compare cards.")
+    _log.debug("The job has %s x %s, in %s, with %s", world.gpus, gpu.id, setup.interpreter, policy)
+    return Inquiry(setup, search, comparison, changes, policy)
+
+
+def _read_length(options: RehearsalOptions) -> Length:
+    if len(options.keys() & {"total_steps", "tokens", "epochs"}) > 1:
+        raise InputError("Give only one of --total-steps, --tokens and --epochs.")
+    return Length(
+        steps=read_option("--total-steps", options.get("total_steps"), parse_count),
+        tokens=read_option("--tokens", options.get("tokens"), parse_count),
+        epochs=read_option("--epochs", options.get("epochs"), parse_amount),
+    )
+
+
+def _read_comparison(options: RehearsalOptions, setup: Setup, search: Search | None) -> Comparison | None:
+    size = read_option("--global-batch", options.get("global_batch"), parse_count)
+    if size and not search:
+        raise InputError("--global-batch needs the script's option for the batch, as in --fit=--batch-size.")
+    terms, names = setup.terms, listed(options.get("cards"))
+    if size and (terms.deadline_seconds or terms.budget) and terms.length == Length():
+        raise InputError(
+            "With --global-batch, a deadline or a budget needs --total-steps, --tokens or --epochs: "
+            "the script works out its own length for another batch."
+        )
+    batch = BatchChoice(size, find_varied(search.option, setup.job.arguments), search.most) if search else None
+    if not options.get("compare") and not names:
+        return Comparison([setup.gpu], batch) if size else None
+    if search and not (size or terms.length.tokens or terms.length.epochs):
+        raise InputError(
+            "Steps of different batches cannot be compared. With --fit, give the size of the whole job "
+            "(--tokens or --epochs), or a --global-batch to keep."
+        )
+    if None in terms.prices.given:
+        raise InputError("--price must name its card in a comparison, as in --price h100=2.5. It may be repeated.")
+    if not names:
+        cards = [setup.gpu, *rented_cards(terms)]
+    elif not (cards := [find_gpu(name) for name in ",".join(names).replace(";", ",").split(",") if name.strip()]):
+        raise InputError("--cards takes names with commas between them, such as l4,a100,h100.")
+    return Comparison(list({card.id: card for card in reversed(cards)}.values()), batch)
+
+
+class _RehearsalFiles:
+    """The files that `run` and `plan` can write beside their report."""
+
+    def __init__(self, options: RehearsalOptions) -> None:
+        self._page = output_file("--html", options.get("html"), ".html", ".htm")
+        self._snapshot = output_file("--snapshot", options.get("snapshot"), ".pickle", ".pkl")
+        self._timeline = output_file("--timeline", options.get("timeline"), ".json")
+
+    def write(self, report: RunReport, rehearsed: Rehearsed, command: str) -> None:
+        setup, seen = rehearsed.setup, rehearsed.seen
+
+        def timeline() -> bytes | None:
+            if report.time.unknown_because:
+                print_error(f"No timeline was written, because {report.time.unknown_because}.")
+                return None
+            spans = predict_spans(seen.entries, seen.steps, setup.gpu, interconnect=setup.interconnect)
+            return timeline_file(spans, setup.gpu.name)
+
+        contents = {
+            self._page: lambda: make_page(report, command).encode(),
+            self._snapshot: lambda: pickle.dumps(make_snapshot(seen.entries, setup.gpu), 4),
+            self._timeline: timeline,
+        }
+        write_files(report, contents)

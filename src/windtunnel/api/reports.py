@@ -1,0 +1,79 @@
+"""The reports that show as a page in a notebook, and the files that are written beside a report."""
+
+import html
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from windtunnel.api.keywords import PathLike, as_path
+from windtunnel.core.errors import InputError, WriteError
+from windtunnel.core.results.common import Report
+from windtunnel.core.results.cost import CostReport
+from windtunnel.core.results.plan import PlanReport
+from windtunnel.core.results.run import RunReport
+from windtunnel.render.files import check_output_path, write_whole
+
+_log = logging.getLogger(__name__)
+# In a frame, so that the page's style and the notebook's stay apart.
+_FRAME = '<iframe sandbox srcdoc="{}" style="width: 100%; height: 42rem; border: 0"></iframe>'
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """How a command was understood, from which the commands that could come next are made."""
+
+    target_words: tuple[str, ...]
+    arguments: tuple[str, ...]
+    has_ranks: bool
+    batch_option: str | None
+
+
+def _in_frame(report: RunReport | CostReport) -> str:
+    return _FRAME.format(html.escape(make_page(report)))
+
+
+class RunResult(RunReport, frozen=True, kw_only=True):
+    _launch: Launch
+    _repr_html_ = _in_frame
+
+
+class PlanResult(PlanReport, frozen=True, kw_only=True):
+    _repr_html_ = _in_frame
+
+
+class CostResult(CostReport, frozen=True, kw_only=True):
+    _repr_html_ = _in_frame
+
+
+def make_page(report: RunReport | CostReport, command: str = "") -> str:
+    from windtunnel.render.html import cost_page, run_page  # Late, since Jinja is slow to import.
+
+    return cost_page(report, command) if isinstance(report, CostReport) else run_page(report, command)
+
+
+class OutputFile(NamedTuple):
+    option: str
+    path: Path | None
+
+
+def output_file(option: str, given: PathLike | None, *suffixes: str) -> OutputFile:
+    """A file that may have been asked for, checked before the work begins."""
+    if path := as_path(given):
+        check_output_path(option, path, *suffixes)
+    return OutputFile(option, path)
+
+
+def write_files(report: Report, contents: dict[OutputFile, Callable[[], bytes | None]]) -> None:
+    """The report may have taken minutes, so a failure keeps neither it nor the other files from the user."""
+    failures = []
+    for (option, path), make in contents.items():
+        try:
+            if path and (content := make()) is not None:
+                write_whole(option, path, content)
+                _log.debug("Wrote %s bytes to %s", len(content), path)
+        except InputError as error:
+            failures.append(str(error))
+    if failures:
+        raise WriteError(" ".join(failures), report)

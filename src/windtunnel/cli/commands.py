@@ -1,0 +1,259 @@
+"""The commands. Each calls its function of the Python API, and prints the report and what could come next.
+
+A command's docstring is its help. It imports its renderer when it runs, so that it does not wait for the others'.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Annotated, TypeVar
+
+import typer
+from rich.console import Console
+from typing_extensions import Unpack
+
+import windtunnel
+from windtunnel.api import options as declared
+from windtunnel.api.keywords import as_path
+from windtunnel.cli import next_steps
+from windtunnel.cli.command_line import CommandLine
+from windtunnel.core.errors import InputError, WriteError
+from windtunnel.core.results.common import Report, Status
+from windtunnel.core.results.plan import PlanReport
+from windtunnel.core.results.run import RunReport
+from windtunnel.render.json import report_as_json
+from windtunnel.render.terminal import NextStep, make_console, print_error, print_next, writing_to
+
+R = TypeVar("R", bound=Report)
+_MAX_NEXT_STEPS = 2
+
+
+def completing(choices: Callable[[], Iterable[str]]) -> Callable[[str], list[str]]:
+    return lambda incomplete: [each for each in choices() if each.startswith(incomplete.lower())]
+
+
+Words = Annotated[
+    list[str] | None, typer.Argument(metavar="COMMAND...", help="The script or other command, then its own arguments.")
+]
+
+
+def run(typed: CommandLine, words: Words = None, **options: Unpack[declared.RunOptions]) -> Status:
+    """Rehearse a CUDA script on a virtual GPU, and say whether it fits.
+
+    Example: windtunnel run --gpu a100-80gb train.py --batch-size 8
+
+    Options come before the command. All that follows it is the command's.
+    """
+    return _answer(
+        typed,
+        lambda: windtunnel.rehearse(*(words or [""]), **options),
+        lambda console, report: _show_rehearsal(console, report, options),
+        lambda report: next_steps.after_run(report, typed, options.get("fit")),
+    )
+
+
+def plan(
+    typed: CommandLine,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder, a config.json or a timm name.")],
+    print_script: Annotated[
+        bool, typer.Option("--print-script", help="Print the script, and rehearse nothing.")
+    ] = False,
+    **options: Unpack[declared.PlanOptions],
+) -> Status:
+    """Say whether a model's training fits, before there is a script for it.
+
+    Example: windtunnel plan openai-community/gpt2 --gpu l4 --seq 1024
+
+    It rehearses an ordinary script of ours, and downloads nothing but the model's config.
+    """
+    if print_script:
+        if options.get("json"):
+            raise InputError("Give --print-script or --json, not both.")
+        print(windtunnel.draft_script(model, **options), end="")
+        return Status.GOOD
+    return _answer(
+        typed,
+        lambda: windtunnel.rehearse_model(model, **options),
+        lambda console, report: _show_rehearsal(console, report, options),
+        lambda report: next_steps.after_plan(report, typed),
+    )
+
+
+def cost(typed: CommandLine, **options: Unpack[declared.CostOptions]) -> Status:
+    """Work out the time and cost of a training run from its size, with no script.
+
+    Example: windtunnel cost --params 7B --tokens 1T --gpu h100 --gpus 64
+
+    Leave out --gpus to find how many meet --deadline, or --tokens to find how many --budget buys.
+    """
+    from windtunnel.render.cost import show_cost
+
+    return _answer(
+        typed,
+        lambda: windtunnel.estimate_cost(**options),
+        show_cost,
+        lambda report: next_steps.after_cost(report, typed),
+    )
+
+
+def measure(typed: CommandLine, words: Words = None, **options: Unpack[declared.MeasureOptions]) -> Status:
+    """Run a few steps on the real device, and show the figures beside the prediction.
+
+    Example: windtunnel measure --save a100.json train.py --batch-size 8
+
+    The script's files are as safe as in a rehearsal.
+    """
+    from windtunnel.render.measure import show_measure
+
+    return _answer(
+        typed,
+        lambda: windtunnel.measure(*(words or [""]), **options),
+        show_measure,
+        lambda report: [next_steps.after_measure(report, typed, as_path(options.get("save")))],
+    )
+
+
+def repro(typed: CommandLine, words: Words = None, **options: Unpack[declared.ReproOptions]) -> Status:
+    """Run a script twice, and find the line where the runs part and why.
+
+    Example: windtunnel repro train.py --epochs 2
+
+    The script really runs, and its writes go to a scratch folder. For ranks: windtunnel repro torchrun ... train.py
+    """
+    from windtunnel.render.repro import show_repro
+
+    return _answer(
+        typed,
+        lambda: windtunnel.find_divergence(*(words or [""]), **options),
+        show_repro,
+        lambda report: next_steps.after_repro(report, typed),
+    )
+
+
+def seeds(typed: CommandLine, words: Words = None, **options: Unpack[declared.SeedsOptions]) -> Status:
+    """Measure seed noise, and say whether a difference is real.
+
+    Example: windtunnel seeds -n 5 --metric loss train.py --seed {seed}
+
+    {seed} and {dir} become a run's seed and its own folder. With no {seed}, the seed is set from outside.
+    """
+    from windtunnel.render.seeds import show_latex, show_markdown, show_seeds
+
+    form = (options.get("format") or "").lower()
+    return _answer(
+        typed,
+        lambda: windtunnel.run_seeds(*(words or [""]), **options),
+        {"latex": show_latex, "markdown": show_markdown}.get(form, show_seeds),
+        lambda report: [] if form else next_steps.after_seeds(report, typed),
+    )
+
+
+def doctor(
+    typed: CommandLine,
+    file: Annotated[
+        str | None, typer.Argument(metavar="FILE|-", help="A paste, a log or a Dockerfile. - is standard input.")
+    ] = None,
+    **options: Unpack[declared.DoctorOptions],
+) -> Status:
+    """Say what is wrong with a CUDA stack: this machine's, a pasted one or a planned one.
+
+    Example: windtunnel doctor
+
+    Example: windtunnel doctor --gpu h100 --driver 535
+    """
+    from windtunnel.render.doctor import show_doctor
+
+    return _answer(
+        typed,
+        lambda: windtunnel.check_stack(file, **options),
+        show_doctor,
+        lambda report: next_steps.after_doctor(report, as_path(file)),
+    )
+
+
+def oom(
+    typed: CommandLine,
+    file: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="FILE|-", help="A log, a pasted error or a PyTorch memory snapshot. - is standard input."
+        ),
+    ] = None,
+    **options: Unpack[declared.OomOptions],
+) -> Status:
+    """Say why a job ran out of GPU memory, and what to do.
+
+    Example: windtunnel oom train.log
+
+    Example: windtunnel oom --reading t4:8:3GiB --reading t4:16:5GiB --gpu l4
+    """
+    from windtunnel.render.oom import show_oom
+
+    return _answer(
+        typed,
+        lambda: windtunnel.explain_oom(file, **options),
+        show_oom,
+        lambda report: next_steps.after_oom(report, options.get("gpu"), as_path(options.get("gpu_file"))),
+    )
+
+
+def gpus(
+    typed: CommandLine,
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="NAME",
+            help="An id, a short name, or the name that nvidia-smi prints.",
+            autocompletion=completing(declared.gpu_ids),
+        ),
+    ] = None,
+    **options: Unpack[declared.GpusOptions],
+) -> Status:
+    """List the GPUs that Windtunnel knows, or show one.
+
+    Example: windtunnel gpus a100-80gb --mig
+    """
+    from windtunnel.render.gpus import show_gpus
+
+    return _answer(
+        typed,
+        lambda: windtunnel.list_gpus(name, **options),
+        show_gpus,
+        lambda report: next_steps.after_gpus(report, as_path(options.get("gpu_file"))),
+    )
+
+
+def _show_rehearsal(console: Console, report: RunReport, options: declared.RehearsalOptions) -> None:
+    from windtunnel.render.compare import show_comparison
+    from windtunnel.render.plan import show_plan
+    from windtunnel.render.run import show_run
+
+    if isinstance(report, PlanReport):
+        show_plan(console, report)
+    if report.compare:
+        show_comparison(console, report)
+    if not report.compare or options.keys() & {"detail", "try_", "fail_on"}:
+        show_run(console, report, detail=options.get("detail", False))
+
+
+def _answer(
+    typed: CommandLine,
+    call: Callable[[], R],
+    show: Callable[[Console, R], None],
+    suggest: Callable[[R], Iterable[NextStep]],
+) -> Status:
+    """Prints the report, even where a file beside it could not be written, and gives the status that it earns."""
+    try:
+        report, failure = call(), None
+    except WriteError as error:
+        report, failure = error.report, str(error)
+    with writing_to(sys.stdout):
+        if typed.has("--json"):
+            print(report_as_json(typed.command, report, failure))
+        else:
+            console = make_console()
+            show(console, report)
+            print_next(console, list(islice(suggest(report), _MAX_NEXT_STEPS)))
+    if failure:
+        print_error(failure)
+    return Status.UNUSABLE_INPUT if failure else report.status

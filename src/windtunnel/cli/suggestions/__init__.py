@@ -1,1 +1,0 @@
-"""The natural next command, made from the one that was typed."""
