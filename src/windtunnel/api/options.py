@@ -51,8 +51,11 @@ class GpuFileOption(TypedDict, total=False):
     gpu_file: Annotated[File, _general("FILE", "Describes a card which the catalog lacks.")]
 
 
-class PageOptions(GpuFileOption, total=False):
+class GpuOption(TypedDict, total=False):
     gpu: Annotated[Text, _card("The card, from `windtunnel gpus`. Default: h100.")]
+
+
+class PageOptions(GpuOption, GpuFileOption, total=False):
     html: Annotated[File, _general("FILE", "Also write the report as a web page that works offline.")]
 
 
