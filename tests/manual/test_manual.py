@@ -14,7 +14,7 @@ import pytest
 from windtunnel.cli.app import program_for
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"(\$ |- run: )?windtunnel (.*)")
 WITHOUT_TORCH = ("cost", "gpus", "oom", "doctor")

@@ -77,6 +77,7 @@ def rehearse(script: PathLike, *arguments: object, **options: Unpack[RunOptions]
 def rehearse_model(model: PathLike, **options: Unpack[PlanOptions]) -> PlanResult:
     """Rehearse a model for which there is no script yet: `rehearse_model("openai-community/gpt2", seq=1024)`."""
     files, search = _RehearsalFiles(options), _read_search(options)
+    read_sandbox(options)  # A typing error should not wait for the model's lookup.
     if options.get("global_batch"):
         check_global_batch(search)
     draft, world, interpreter = _draft(model, options)

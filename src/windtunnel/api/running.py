@@ -11,6 +11,8 @@ from windtunnel.api.options import ProcessOptions, ReproOptions, SandboxOptions,
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.repro import ReproReport
 from windtunnel.core.results.seeds import SeedsReport
+from windtunnel.core.units.counts import read_option
+from windtunnel.core.units.hosts import Endpoint, parse_endpoint
 from windtunnel.core.units.numbers import Quantity, parse_bytes, parse_number, parse_seconds
 from windtunnel.render.progress import activity
 from windtunnel.runtime import Job, Limits, make_job
@@ -96,7 +98,13 @@ def read_limits(options: ProcessOptions, host_memory: Quantity | None = None) ->
 
 
 def read_sandbox(options: SandboxOptions) -> tuple[Path, ...]:
+    read_allowed_hosts(options)
     return tuple(map(Path, listed(options.get("allow_write"))))
+
+
+def read_allowed_hosts(options: SandboxOptions) -> tuple[Endpoint, ...]:
+    given = listed(options.get("allow_network"))
+    return tuple(filter(None, (read_option("--allow-network", text, parse_endpoint) for text in given)))
 
 
 def choose_job(words: list[str], module: bool | None) -> Job:
