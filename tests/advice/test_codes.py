@@ -21,7 +21,7 @@ REACHED = (
     "cost/pricing.py",
 )
 # Tables whose keys become codes. A table of this kind with another name must be added here.
-TABLES = ("_NOTES", "_CODES", "_UNSEEN_KERNELS")
+TABLES = ("_NOT_REACHED", "_CODES", "_UNSEEN_KERNELS")
 
 
 def texts(node):
@@ -40,8 +40,6 @@ def codes_in(tree):
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in TABLES:
                 is_by_value = ast.unparse(node.targets[0]) == "_CODES"
                 codes |= {each.value for each in (node.value.values if is_by_value else node.value.keys)}
-            elif isinstance(node, ast.If) and "code=note.code" in ast.unparse(node):
-                codes |= texts(node.test)
     return codes
 
 

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from windtunnel.core.hardware import find_gpu
-from windtunnel.core.trace.entries import Launch, Note
+from windtunnel.core.trace.entries import Launch
+from windtunnel.core.trace.notes import Compilation
 from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.rehearse import observe
 from windtunnel.runtime import Job, find_interpreter
@@ -22,7 +23,7 @@ class Run:
 
     def all(self, kind, function):
         def is_inside(entry):
-            stack = entry.stack if kind is Note else entry.context.stack
+            stack = entry.stack if kind is Compilation else entry.context.stack
             return stack and any(frame.is_users and frame.function == function for frame in stack.outwards())
 
         return [entry for entry in self.entries if type(entry) is kind and is_inside(entry)]
@@ -34,7 +35,7 @@ class Run:
         return [each.kernel.name for each in self.launches(function, phase)]
 
     def notes(self, function):
-        return {note.code: note.detail for note in self.all(Note, function) if note.code.startswith("compile-")}
+        return {note.outcome: note[1:3] for note in self.all(Compilation, function) if note.outcome != "compiled"}
 
     def text_of(self, launch):
         return self.path.read_text().splitlines()[launch.context.source()[1] - 1].strip()

@@ -53,14 +53,14 @@ def test_our_stand_ins_do_not_break_a_graph(basics):
 
 
 def test_what_a_mode_asks_in_vain_is_noted(basics):
-    assert basics.notes("training").keys() == {"compile-no-cuda-graphs", "compile-not-tuned"}
+    assert basics.notes("training").keys() == {"no-cuda-graphs", "not-tuned"}
 
 
 def test_a_function_that_inductor_fails_on_runs_eagerly(basics):
-    assert basics.notes("failing_forward") == {"compile-part-eager": "<lambda>(): KeyError: 'a slip'"}
+    assert basics.notes("failing_forward") == {"part-eager": ("<lambda>", "KeyError: 'a slip'")}
     assert basics.names("failing_forward")[-2:] == ["sin", "cos"]
 
 
 def test_a_break_in_a_full_graph_is_noted(basics):
-    assert basics.notes("refused").keys() == {"compile-refused"}
+    assert basics.notes("refused").keys() == {"refused"}
     assert basics.names("refused") == ["sin"]

@@ -1,4 +1,5 @@
-from windtunnel.core.trace.entries import End, Note
+from windtunnel.core.trace.entries import End
+from windtunnel.core.trace.notes import Compilation
 from windtunnel.core.trace.shared import Frame
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.rehearse import report_on
@@ -30,7 +31,7 @@ def test_only_an_error_inside_compiled_code_calls_for_an_eager_run():
 
 
 def test_many_failures_make_one_finding():
-    notes = [Note("compile-part-eager", f"{name}(): KeyError: {{}}", COMPILED) for name in "fgh"]
+    notes = [Compilation("part-eager", name, "KeyError: {}", COMPILED) for name in "fgh"]
     (finding,) = compile_findings(Attempt(notes, None))
     assert "f(): KeyError: {} (and 2 more)" in finding.message
     assert (finding.code, finding.file, finding.line) == ("compile-eager", "train.py", 7)

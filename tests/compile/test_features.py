@@ -1,6 +1,7 @@
 import pytest
 
-from windtunnel.core.trace.entries import Collective, Launch, Note
+from windtunnel.core.trace.entries import Collective, Launch
+from windtunnel.core.trace.notes import Compilation
 from windtunnel.rehearsal.world import World
 
 pytestmark = pytest.mark.heavy
@@ -12,8 +13,8 @@ def features(run):
 
 
 def test_nothing_falls_back(features):
-    codes = {each.code for each in features.rehearsed.seen.all(Note) if each.code.startswith("compile")}
-    assert codes == {"compiled", "compile-padded"}
+    codes = {each.outcome for each in features.rehearsed.seen.all(Compilation)}
+    assert codes == {"compiled", "padded"}
 
 
 def test_a_checkpointed_block_is_computed_again_in_backward(features):
@@ -75,4 +76,4 @@ def test_sharded_blocks_are_compiled_between_their_collectives(run):
 
 
 def test_a_card_without_triton_is_named(run):
-    assert "compile-old-card" in run("failing_backward.py", gpu="gtx-1080-ti").notes("train")
+    assert "old-card" in run("failing_backward.py", gpu="gtx-1080-ti").notes("train")

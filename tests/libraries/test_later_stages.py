@@ -11,7 +11,7 @@ import torch
 from windtunnel.child.fastforward import stages
 from windtunnel.child.fastforward.syntax import Scope
 from windtunnel.core.hardware import find_gpu
-from windtunnel.core.trace.entries import Note
+from windtunnel.core.trace.notes import LaterStage
 from windtunnel.rehearsal.attempt import Setup, attempt
 from windtunnel.runtime import Interpreter, Job
 
@@ -32,7 +32,7 @@ LIBRARY = """
             while True:
                 step()
 """
-TRAIN, UNFREEZE, KEEP = "train again", "unfreeze weights", "keep a tensor on the GPU now and then"
+TRAIN, UNFREEZE, KEEP = "training", "unfreezing", "kept-tensor"
 CASES = {
     "sweep": (TRAIN, """
         def run(width):
@@ -148,8 +148,8 @@ def test_a_rehearsal_notes_a_sweep_of_models_that_only_run(script):
                 model(torch.ones(width, device="cuda"))
     """)
     setup = Setup(Job(path, None, ()), find_gpu("t4"), Interpreter(Path(sys.executable), "3.12.0", "2.13.0"))
-    notes = [each for each in attempt(setup, "none").all(Note) if each.code == "later-stage"]
-    assert [(each.detail, each.stack.line) for each in notes] == [("make another model", 6)]
+    notes = attempt(setup, "none").all(LaterStage)
+    assert [(each.kind, each.stack.line) for each in notes] == [("another-model", 6)]
 
 
 def test_a_script_keeps_its_own_locals():

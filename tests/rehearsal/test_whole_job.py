@@ -13,9 +13,9 @@ from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.results.common import Status
 from windtunnel.core.results.guard import GuardReport
-from windtunnel.core.trace import later
-from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, End, Fact, Free, Launch, Note, StepEnds
+from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, End, Fact, Free, Launch, StepEnds
 from windtunnel.core.trace.length import PlannedSteps, Schedule
+from windtunnel.core.trace.notes import SkippingAhead, UnseenKernel
 from windtunnel.core.trace.shared import Context, Group, Kernel, TensorSpec
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
@@ -90,7 +90,7 @@ def codes(findings):
 
 @pytest.mark.parametrize("search", [None, "--batch"])
 def test_the_end_of_a_shortened_epoch_is_not_the_end_of_the_job(ask, search):
-    ending = Note(later.SKIPPING_AHEAD, "steady", None), End("script-ended")
+    ending = SkippingAhead("steady"), End("script-ended")
     planned = [PlannedSteps("Trainer", 10**7)]
     report = ask(lambda setup: train(setup, before=planned, after=ending), search=search, budget=0.1)
     assert (report.cost.total_steps, report.status) == (10**7, Status.BAD)
@@ -163,7 +163,7 @@ def test_a_card_does_not_win_by_doing_less_in_a_step(ask, capsys):
 
 def test_what_only_the_cheapest_card_shows_is_printed(ask, capsys):
     def job(setup):
-        return train(setup, before=[Note("opaque-kernel", "fallback", None)] * (setup.gpu.id == "rtx-4090"))
+        return train(setup, before=[UnseenKernel("opaque", "fallback")] * (setup.gpu.id == "rtx-4090"))
 
     report = ask(job, gpu="h100", cards=["rtx-4090", "h100"])
     assert "Seen on rtx-4090. warning opaque-kernel" in shown(report, capsys)

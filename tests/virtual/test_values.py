@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from windtunnel.core.trace.entries import Guess, Note
+from windtunnel.core.trace.entries import Guess
+from windtunnel.core.trace.notes import Simplification
 
 
 def unknown(*shape):
@@ -115,7 +116,7 @@ def test_a_large_model_is_not_initialised_on_the_host(gpu):
         nn.init.trunc_normal_(layer.weight)
     model.bfloat16()
     assert psutil.Process().memory_info().rss - before < 256 << 20
-    assert "host-weights-skipped" in {note.code for note in gpu.trace.all(Note)}
+    assert "host-weights-skipped" in {note.kind for note in gpu.trace.all(Simplification)}
     assert model.cuda()(unknown(1, 4096).bfloat16()).shape == (1, 4096)
     assert torch.empty(1 << 20).uniform_(1, 2).min() >= 1, "data is still real"
 

@@ -10,9 +10,10 @@ from windtunnel.analysis.cost import Terms
 from windtunnel.analysis.memory import usable_bytes
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect
-from windtunnel.core.trace.entries import End, Entry, Note, Tag
+from windtunnel.core.trace.entries import End, Entry, Tag
 from windtunnel.core.trace.file import FILE_NAME, OTHER_PROCESS_FILE_NAME, read_trace
 from windtunnel.core.trace.host import HostUse, TrainingState
+from windtunnel.core.trace.notes import Note
 from windtunnel.core.trace.steps import Steps, find_steps
 from windtunnel.rehearsal.world import World
 from windtunnel.runtime import ChildRun, Interpreter, Job, Limits, run_child

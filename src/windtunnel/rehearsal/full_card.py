@@ -1,6 +1,7 @@
 """Which out-of-memory errors the script recovered from, and which one it did not."""
 
-from windtunnel.core.trace.entries import Alloc, Note
+from windtunnel.core.trace.entries import Alloc
+from windtunnel.core.trace.notes import NotReached
 from windtunnel.rehearsal.attempt import Attempt
 
 
@@ -23,6 +24,6 @@ def count_recovered(attempt: Attempt) -> int:
     is_in_training = isinstance(last, Alloc) and (last.context.grad_enabled or last.context.phase != "forward")
     if is_in_training and steps.kind in ("optimizer", "backward"):
         return before_last_step
-    meant_to_step = steps.kind is not None or any(note.code == "optimizer-not-reached" for note in attempt.all(Note))
+    meant_to_step = steps.kind is not None or any(note.what == "optimizer" for note in attempt.all(NotReached))
     went_on = any(type(entry) is Alloc for entry in attempt.entries[errors[-1] + 1 :])
     return len(errors) if went_on and (steps.ends or not meant_to_step) else before_last_step

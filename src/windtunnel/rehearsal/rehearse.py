@@ -9,7 +9,7 @@ from windtunnel.analysis.timing import estimate_time, time_assumptions
 from windtunnel.core.results.common import by_severity
 from windtunnel.core.results.cost import Cost
 from windtunnel.core.results.run import Memory, RunReport, StoppedBy
-from windtunnel.core.trace.entries import Note
+from windtunnel.core.trace.notes import NotReached
 from windtunnel.rehearsal.attempt import Attempt, Output, Setup
 from windtunnel.rehearsal.failures import find_failure
 from windtunnel.rehearsal.full_card import count_recovered, positions_with
@@ -116,6 +116,6 @@ def report_on(rehearsed: Rehearsed) -> RunReport:
 def _could_be_reversed(seen: Attempt, memory: Memory, horizon_steps: int) -> bool:
     """Memory is on its way to the card's size, or the training that the script prepared for never began."""
     is_filling = memory.growth is not None and memory.growth.overflow_step < horizon_steps
-    awaits_update = any(note.code == "optimizer-not-reached" for note in seen.all(Note))
+    awaits_update = any(note.what == "optimizer" for note in seen.all(NotReached))
     is_unsettled = seen.end is not None and seen.end.reason == "budget"
     return is_filling or is_unsettled or (awaits_update and seen.steps.kind != "optimizer")

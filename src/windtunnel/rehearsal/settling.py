@@ -1,17 +1,16 @@
 """An attempt, with what our own interference did to it set right."""
 
 from dataclasses import replace
-from typing import cast
 
-from windtunnel.core.trace import later
-from windtunnel.core.trace.entries import End, EndReason, Note
+from windtunnel.core.trace.entries import End
+from windtunnel.core.trace.notes import SkippingAhead, SkippingStopped, StopCause
 from windtunnel.rehearsal.attempt import Attempt, Output, Setup
 from windtunnel.rehearsal.peers import attempt_with_peers
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.report.compiled import compile_failure
 
 _NOT_OUR_STOP = ("script-ended", "failed", "unrehearsable")
-_LIMITS = {"time-limit": "the time limit ended it", "memory-limit": "it passed --host-memory"}
+_LIMITS: dict[str, StopCause] = {"time-limit": "time-limit", "memory-limit": "memory-limit"}
 
 
 def settled_attempt(
@@ -27,13 +26,13 @@ def settled_attempt(
 
 def settle_skipping(attempt: Attempt) -> Attempt:
     """Once epochs are cut short, the script's end is not its true one, and a failure may be of our making."""
-    began, end = [note for note in attempt.all(Note) if note.code == later.SKIPPING_AHEAD], attempt.end
+    began, end = attempt.all(SkippingAhead), attempt.end
     if not began or (end and end.reason not in _NOT_OUR_STOP):
         return attempt
     entries = [entry for entry in attempt.entries if entry is not end]
     if end is None:
-        entries.append(Note(later.STOPPED, _LIMITS.get(attempt.child.ending, "it ended abruptly"), None))
+        entries.append(SkippingStopped(_LIMITS.get(attempt.child.ending, "abrupt")))
     elif end.reason != "script-ended" and "StopIteration" not in end.message:
-        entries.append(Note(later.STOPPED, f"it failed with {next(iter(end.message.splitlines()), '')}", end.stack))
-    reason = cast(EndReason, began[0].detail)
+        entries.append(SkippingStopped("failed", next(iter(end.message.splitlines()), ""), end.stack))
+    reason = began[0].reason
     return replace(attempt, entries=[*entries, end._replace(reason=reason, message="") if end else End(reason)])

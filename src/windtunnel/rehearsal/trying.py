@@ -9,7 +9,7 @@ from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.results.advice import CHANGES, Figures, Tried
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.results.run import RunReport
-from windtunnel.core.trace.entries import Note
+from windtunnel.core.trace.notes import ChangeApplied
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.advising import add_advice, with_money
 from windtunnel.rehearsal.attempt import Setup
@@ -48,13 +48,13 @@ def _try(report: RunReport, setup: Setup) -> Tried:
         failure = Finding(code="change-failed", severity="error", message=str(error), file=error.file, line=error.line)
         return Tried(changes=changes, before=before, after=None, new_findings=[failure])
     changed = add_advice(report_on(rehearsed), rehearsed)
-    notes = [note for note in rehearsed.seen.all(Note) if note.code.startswith("tried-")]
+    notes = rehearsed.seen.all(ChangeApplied)
     # A job that still does not fit has a new way to fit: what it needs on top of these changes.
     known = {finding.code for finding in report.findings if finding.severity != "info"} - {"how-to-fit"}
     return Tried(
         changes=changes,
-        applied=[note.detail for note in notes],
-        without_effect=[name for name in changes if all(note.code != f"tried-{name}" for note in notes)],
+        applied=[note.description for note in notes],
+        without_effect=[name for name in changes if all(note.change != name for note in notes)],
         before=before,
         after=_figures(changed),
         currency=changed.cost.currency or report.cost.currency,

@@ -103,7 +103,7 @@ def heads_copied(job: Subject) -> Iterator[Finding]:
 
 
 def deprecated_switch(job: Subject) -> Iterator[Finding]:
-    for note in job.saw("sdp-kernel")[:1]:
+    for note in job.uses("sdp-kernel")[:1]:
         yield Finding(
             code="sdp-kernel-deprecated",
             severity="info",

@@ -12,6 +12,7 @@ from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.timing import kernel_precision
 from windtunnel.core.results.common import Finding, Severity
 from windtunnel.core.trace.entries import Launch
+from windtunnel.core.trace.notes import Determinism, DeterminismMode, SharedGenerator, Unseeded
 
 _SWITCH = "torch.use_deterministic_algorithms(True)"
 _OUTCOMES = {"mended": "mends that", "raises": "raises there", "not-covered": "does not cover that"}
@@ -61,7 +62,7 @@ def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
 
 def cudnn_benchmark(job: Subject) -> Iterator[Finding]:
     if tuned := [each for each in job.all_launches if each.kernel.switches.get("cudnn_benchmark")]:
-        notes = job.saw("cudnn-benchmark")
+        notes = job.uses("cudnn-benchmark")
         yield Finding(
             code="cudnn-benchmark",
             severity=_severity(job),
@@ -73,8 +74,9 @@ def cudnn_benchmark(job: Subject) -> Iterator[Finding]:
 
 
 def unseeded_generators(job: Subject) -> Iterator[Finding]:
-    places = {note.detail: at(note.stack) for note in reversed(job.saw("unseeded"))}
-    draws = (each for each in job.all_launches if _draws(each)) if job.saw("unseeded-device") else iter(())
+    places = {note.generator: at(note.stack) for note in reversed(job.of(Unseeded))}
+    is_device_unseeded = places.pop("device", None) is not None
+    draws = (each for each in job.all_launches if _draws(each)) if is_device_unseeded else iter(())
     if "torch" not in places and (draw := next(draws, None)):
         places["torch"] = at(draw.context)
     for name, place in places.items():
@@ -89,11 +91,11 @@ def unseeded_generators(job: Subject) -> Iterator[Finding]:
 
 
 def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
-    for note in job.saw("shared-generator")[:1]:
+    for note in job.of(SharedGenerator)[:1]:
         yield Finding(
             code="generator-shared-by-workers",
             severity="warning",
-            message=f"Each worker gets a copy of the data set's generator ({note.detail}), so all draw the same "
+            message=f"Each worker gets a copy of the data set's generator ({note.attribute}), so all draw the same "
             "numbers. torch seeds only the global generators for each worker.",
             fix="np.random.random()  # or any global generator, in __getitem__",
             **at(note.stack),
@@ -101,7 +103,7 @@ def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
 
 
 def hash_seed_set_late(job: Subject) -> Iterator[Finding]:
-    for note in job.saw("hash-seed")[:1]:
+    for note in job.uses("hash-seed")[:1]:
         yield Finding(
             code="hash-seed-set-late",
             severity="info",
@@ -133,7 +135,7 @@ def _hazards(job: Subject) -> Iterator[tuple[Launch, Hazard]]:
             yield launch, hazard
 
 
-def _outcome(hazard: Hazard, launch: Launch, mode: str | None) -> str | None:
+def _outcome(hazard: Hazard, launch: Launch, mode: DeterminismMode | None) -> str | None:
     """What the switch would do to it, `refused` where it is on and raises, or None where it has done its work."""
     effect, is_on = hazard.with_switch, launch.kernel.switches.get("deterministic", False)
     if effect == "not-covered":
@@ -151,9 +153,8 @@ def _draws(launch: Launch) -> bool:
     return bool(is_random) and not arguments.get("generator") and launch.context.phase == "forward"
 
 
-def _mode(job: Subject) -> str | None:
-    """`strict`, `warn-only` or `cudnn`, where the script asks for determinism."""
-    return next((note.detail for note in job.saw("determinism")), None)
+def _mode(job: Subject) -> DeterminismMode | None:
+    return next((note.mode for note in job.of(Determinism)), None)
 
 
 def _severity(job: Subject) -> Severity:

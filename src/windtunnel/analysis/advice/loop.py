@@ -1,14 +1,13 @@
 """Who runs the training loop, and what feeds it. A user of a trainer has settings to change, and no loop."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import NamedTuple
 
 from windtunnel.analysis.advice.subject import Subject
-from windtunnel.core.trace.entries import Note
 from windtunnel.core.trace.length import Batch
+from windtunnel.core.trace.notes import LoaderStarted, TrainerStarted
 from windtunnel.core.trace.shared import Frame, users_line
 
 _HEADING = "# Among the arguments of "
@@ -38,27 +37,20 @@ class Loop(NamedTuple):
         return self.fix(otherwise, transformers=flags, lightning=[f'precision="{name.removeprefix("fp")}-mixed"'])
 
 
-class Loader(NamedTuple):
-    stack: Frame | None
-    workers: int
-    batch_size: int | None
-    is_iterable: bool
-
-
 def find_loop(job: Subject) -> Loop:
-    return next((Loop(note.stack, **json.loads(note.detail)) for note in reversed(job.saw("trainer"))), Loop())
+    return next((Loop(**note._asdict()) for note in reversed(job.of(TrainerStarted))), Loop())
 
 
-def find_loader(job: Subject) -> Loader | None:
+def find_loader(job: Subject) -> LoaderStarted | None:
     """The one that feeds the steady steps, and not one that evaluates: the last to start before its first batch."""
     fed = Counter(entry.loader for entry in job.in_window() if type(entry) is Batch)
     busiest, started = max(fed, key=fed.__getitem__, default=None), None
     for entry in job.entries if fed else ():
-        if type(entry) is Note and entry.code == "saw-loader":
+        if type(entry) is LoaderStarted:
             started = entry
         elif type(entry) is Batch and entry.loader == busiest:
             break
-    return Loader(started.stack, **json.loads(started.detail)) if started else None
+    return started
 
 
 def join_fixes(fixes: Iterable[str]) -> str:

@@ -10,7 +10,8 @@ from windtunnel.analysis.advice.subject import WORTH_A_WARNING, Subject
 from windtunnel.analysis.memory.lives import Life, find_peak
 from windtunnel.analysis.memory.replay import least_reserved_bytes
 from windtunnel.core.results.common import Finding, Gain
-from windtunnel.core.trace.entries import AllocatorSettings, BackwardBegins, Entry, Launch, Note
+from windtunnel.core.trace.entries import AllocatorSettings, BackwardBegins, Entry, Launch
+from windtunnel.core.trace.notes import GraphBuilt, NotReached
 from windtunnel.core.trace.shared import Context, Frame
 from windtunnel.core.units.numbers import format_bytes
 
@@ -74,7 +75,7 @@ def gradients_kept(job: Subject) -> Iterator[Finding]:
 
 def evaluation_with_gradients(job: Subject) -> Iterator[Finding]:
     differentiated = {_lines(frame) for context in _forward_calls(job) for frame in frames(context)}
-    notes = [note for note in job.saw("graph") if _lines(note.stack) not in differentiated and _is_over(job, note)]
+    notes = [note for note in job.of(GraphBuilt) if _lines(note.stack) not in differentiated and _is_over(job, note)]
     if notes:
         calls = {_lines(note.stack) for note in notes}
         inside = {
@@ -93,7 +94,7 @@ def evaluation_with_gradients(job: Subject) -> Iterator[Finding]:
             # A plain mistake, so it counts however much room the card has.
             severity="warning" if saved >= WORTH_A_WARNING * job.memory.needed_bytes else "info",
             message="This call keeps its activations for a backward pass that never comes."
-            + (" model.eval() does not prevent that." if notes[0].detail == "eval" else ""),
+            + ("" if notes[0].is_in_training_mode else " model.eval() does not prevent that."),
             fix="with torch.no_grad():",
             gain=Gain(memory_bytes=saved),
             **at(notes[0].stack),
@@ -182,13 +183,13 @@ def _forward_calls(job: Subject) -> set[Context]:
     return {launch.context.forward for launch in job.all_launches if launch.context.forward}
 
 
-def _is_over(job: Subject, note: Note) -> bool:
+def _is_over(job: Subject, note: GraphBuilt) -> bool:
     """Whether the rehearsal went on long enough for a backward pass to have come."""
-    position = job.entries.index(note)
+    if not note.is_in_training_mode:
+        return True
     if job.trains:
-        return note.detail == "eval" or bool(job.steps.ends and job.steps.ends[-1] > position)
-    expects_training = any(type(entry) is Note and entry.code.endswith("not-reached") for entry in job.entries)
-    return note.detail == "eval" or (len(job.steps.ends) > 1 and not expects_training)
+        return bool(job.steps.ends and job.steps.ends[-1] > job.entries.index(note))
+    return len(job.steps.ends) > 1 and not job.of(NotReached)
 
 
 def _lines(stack: Frame | None) -> tuple[tuple[str, int], ...]:

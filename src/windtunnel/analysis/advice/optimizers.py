@@ -8,7 +8,8 @@ from windtunnel.analysis.advice.loop import at_line, find_loop
 from windtunnel.analysis.advice.places import at, frames, site
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.core.results.common import Finding
-from windtunnel.core.trace.entries import Collective, Entry, Launch, Note, Sync
+from windtunnel.core.trace.entries import Collective, Entry, Launch, Sync
+from windtunnel.core.trace.notes import OptimizerMade
 from windtunnel.core.trace.shared import Context, Kernel, TensorSpec
 
 # A larger all-gather is of weights, and not of a metric.
@@ -19,13 +20,13 @@ def unfused_optimizer(job: Subject) -> Iterator[Finding]:
     updates = {each for each in job.launches if _optimizer_file(each.context)}
     lasts = {each: weights for each in updates if (weights := _updated_weights(each))}
     kinds = {_optimizer_file(each.context) for each in lasts}
-    made = [note for note in fusable_optimizers(job) if note.detail.lower().removesuffix("w") in kinds]
+    made = [note for note in fusable_optimizers(job) if note.class_name.lower().removesuffix("w") in kinds]
     if not made:
         return
     # One kernel stands for all of a step's, in the place of the first.
     weights = [weight for each in job.window[-1] if type(each) is Launch for weight in lasts.get(each, ())]
     firsts = [next((each for each in step if type(each) is Launch and each in updates), None) for step in job.window]
-    fused = _fused_update(weights, made[0].detail, has_momentum=any("mul" in each.kernel.name for each in updates))
+    fused = _fused_update(weights, made[0].class_name, has_momentum=any("mul" in each.kernel.name for each in updates))
 
     def edit(entry: Entry) -> list[Entry]:
         if type(entry) is Launch and entry in updates:
@@ -37,34 +38,34 @@ def unfused_optimizer(job: Subject) -> Iterator[Finding]:
     yield Finding(
         code="unfused-optimizer",
         severity=job.severity(gain),
-        message=f"{made[0].detail} goes over the weights several times. Its fused kernel does so once.",
+        message=f"{made[0].class_name} goes over the weights several times. Its fused kernel does so once.",
         fix=fused_fix(job, made[0]),
         gain=gain,
         **at(made[0].stack),
     )
 
 
-def fusable_optimizers(job: Subject) -> list[Note]:
+def fusable_optimizers(job: Subject) -> list[OptimizerMade]:
     """Where each is made. A fused kernel refuses sparse gradients."""
-    return [] if job.saw("sparse-gradients") else job.saw("fusable-optimizer")
+    return [] if job.uses("sparse-gradients") else [made for made in job.of(OptimizerMade) if made.is_fusable]
 
 
-def fused_fix(job: Subject, made: Note) -> str:
-    fix = f"fused=True,  # in {made.detail}{at_line(made.stack)}, in place of any foreach="
-    is_setting = _is_made_by_trainer(made) and made.detail == "AdamW"
+def fused_fix(job: Subject, made: OptimizerMade) -> str:
+    fix = f"fused=True,  # in {made.class_name}{at_line(made.stack)}, in place of any foreach="
+    is_setting = _is_made_by_trainer(made) and made.class_name == "AdamW"
     return find_loop(job).fix(fix, transformers=['optim="adamw_torch_fused"'] * is_setting)
 
 
 def eight_bit_fix(job: Subject) -> str | None:
     """For torch's Adam and AdamW, where neither weights nor state are sharded."""
-    made = next((note for note in job.saw("optimizer") if note.detail != "SGD"), None)
+    made = next((note for note in job.of(OptimizerMade) if note.class_name != "SGD"), None)
     gathered = (each for each in job.in_window() if type(each) is Collective and each.operation == "all_gather")
     is_sharded = any(each.size_bytes > _MOST_SMALL_BYTES for each in gathered)
-    if not made or is_sharded or job.saw("sparse-gradients"):
+    if not made or is_sharded or job.uses("sparse-gradients"):
         return None
     fix = (
-        f"# In place of {made.detail}{at_line(made.stack)}, with its arguments but fused=:\n"
-        f"optimizer = bitsandbytes.optim.{made.detail}8bit(...)"
+        f"# In place of {made.class_name}{at_line(made.stack)}, with its arguments but fused=:\n"
+        f"optimizer = bitsandbytes.optim.{made.class_name}8bit(...)"
     )
     setting = ['optim="adamw_bnb_8bit"'] * _is_made_by_trainer(made)
     return "# pip install bitsandbytes\n" + find_loop(job).fix(fix, transformers=setting)
@@ -75,7 +76,7 @@ def is_the_updates(context: Context) -> bool:
     return context.phase == "optimizer" or any(frame.file.endswith("grad_scaler.py") for frame in frames(context))
 
 
-def _is_made_by_trainer(made: Note) -> bool:
+def _is_made_by_trainer(made: OptimizerMade) -> bool:
     stack = made.stack.outwards() if made.stack else ()
     return any(frame.function == "create_optimizer" and not frame.is_users for frame in stack)
 

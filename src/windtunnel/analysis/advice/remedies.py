@@ -22,6 +22,7 @@ from windtunnel.analysis.advice.sdpa import fix_for
 from windtunnel.analysis.advice.subject import Resize, Subject
 from windtunnel.analysis.memory.lives import Life, find_peak
 from windtunnel.analysis.timing.precision import operand_dtype
+from windtunnel.core.trace.notes import OwnCheckpointing, RepeatedBlock
 
 _SPLITS = (2, 3, 4, 8, 16, 32, 64)
 # A byte for each element, and an fp32 scale for each block of 256.
@@ -124,7 +125,7 @@ def _batch_fix(job: Subject, size: int, split: int) -> str:
 
 def _checkpointing(job: Subject, batched: set[Life]) -> Iterator[Remedy]:
     """Each block then keeps only its output, and backward makes the insides again, one block at a time."""
-    kinds = {path: kind for kind, _, path in (note.detail.partition(" ") for note in job.saw("block"))}
+    kinds = {block.module: block.class_name for block in job.of(RepeatedBlock)}
 
     @cache
     def block_of(module: str) -> str | None:
@@ -162,9 +163,9 @@ def _checkpointing(job: Subject, batched: set[Life]) -> Iterator[Remedy]:
 
 
 def _checkpointing_fix(job: Subject, kinds: Iterable[str]) -> str:
-    for note in job.saw("own-checkpointing"):
-        setting = f"{note.detail.removesuffix('_enable')}=True"
-        return find_loop(job).fix(f"model.{note.detail}()  # on the transformers model", transformers=[setting])
+    for note in job.of(OwnCheckpointing):
+        setting = f"{note.method.removesuffix('_enable')}=True"
+        return find_loop(job).fix(f"model.{note.method}()  # on the transformers model", transformers=[setting])
     return (
         "from torch.utils.checkpoint import checkpoint\n"
         f"# In place of each call of a {' or '.join(kinds)}:\n"

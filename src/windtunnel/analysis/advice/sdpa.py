@@ -5,6 +5,7 @@ from math import isclose, prod
 from windtunnel.analysis.advice.attention_calls import Unfused
 from windtunnel.analysis.advice.places import frames, owner
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.trace.notes import OwnSdpa
 from windtunnel.core.trace.shared import Kernel
 
 USE_FUSED_BACKENDS = (
@@ -60,7 +61,7 @@ def is_multihead(call: Unfused) -> bool:
 
 def _offers_sdpa(job: Subject, call: Unfused) -> bool:
     """`from_pretrained` raises for a model that does not."""
-    files = {f"{note.detail.rpartition('.')[2]}.py" for note in job.saw("own-sdpa")}
+    files = {f"{note.python_module.rpartition('.')[2]}.py" for note in job.of(OwnSdpa)}
     return any(frame.file.endswith(tuple(files)) for frame in frames(call.softmax.context))
 
 

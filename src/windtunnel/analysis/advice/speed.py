@@ -11,7 +11,8 @@ from windtunnel.analysis.advice.optimizers import is_the_updates
 from windtunnel.analysis.advice.places import also_at, at, heaviest, model_call, owner
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.core.results.common import Finding, Gain
-from windtunnel.core.trace.entries import Collective, Copy, Entry, LoaderWait, Note, Sync
+from windtunnel.core.trace.entries import Collective, Copy, Entry, LoaderWait, Sync
+from windtunnel.core.trace.notes import Compilation
 from windtunnel.core.units.numbers import format_bytes, format_seconds
 
 _UPLOAD = "copy to the device"
@@ -60,7 +61,7 @@ def synchronisation(job: Subject) -> Iterator[Finding]:
 
 
 def launch_bound(job: Subject) -> Iterator[Finding]:
-    has_graphs = any(type(each) is Note and each.code == "compile-no-cuda-graphs" for each in job.entries)
+    has_graphs = any(note.outcome == "no-cuda-graphs" for note in job.of(Compilation))
     if not job.step_seconds or not job.launches or has_graphs:
         return
     # Waits and copies have rules of their own.

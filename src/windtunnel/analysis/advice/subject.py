@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -16,11 +17,13 @@ from windtunnel.core.hardware.links import Interconnect
 from windtunnel.core.results.common import Gain, Severity
 from windtunnel.core.results.run import Memory
 from windtunnel.core.results.time import Time
-from windtunnel.core.trace.entries import BackwardBegins, Collective, Entry, Fact, Launch, Note, StepEnds
+from windtunnel.core.trace.entries import BackwardBegins, Collective, Entry, Fact, Launch, StepEnds
+from windtunnel.core.trace.notes import Note, Usage
 from windtunnel.core.trace.parallelism import find_parallelism
 from windtunnel.core.trace.shared import Kernel
 from windtunnel.core.trace.steps import Steps
 
+E = TypeVar("E")
 Edit = Callable[[Entry], Iterable[Entry]]
 """Gives the entries that take an entry's place."""
 Resize = Callable[[Life], float]
@@ -119,9 +122,12 @@ class Subject:
     def in_window(self) -> Iterator[Entry]:
         return (entry for step in self.window for entry in step)
 
-    def saw(self, what: str) -> list[Note]:
-        """The child's observations of one kind."""
-        return [each for each in self._remarks if isinstance(each, Note) and each.code == f"saw-{what}"]
+    def of(self, kind: type[E]) -> list[E]:
+        """The child's notes of one kind."""
+        return [each for each in self._remarks if isinstance(each, kind)]
+
+    def uses(self, feature: str) -> list[Usage]:
+        return [usage for usage in self.of(Usage) if usage.feature == feature]
 
     def seconds_in(self, launches: Iterable[Launch]) -> float:
         """That the GPU spends in these distinct launches in one step."""
@@ -163,7 +169,7 @@ class Subject:
 
     @cached_property
     def _remarks(self) -> list[Entry]:
-        return [entry for entry in self.entries if type(entry) in (Fact, Note)]
+        return [entry for entry in self.entries if isinstance(entry, Fact | Note)]
 
     @cached_property
     def _price(self) -> Callable[[Kernel], float]:

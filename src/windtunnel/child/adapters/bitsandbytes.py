@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...core.trace.entries import Note
+from ...core.trace.notes import PagedState, Simplification
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import new_hollow
 from ..gpu.memory import is_on_device
@@ -55,7 +55,7 @@ def _get_paged(gpu: VirtualGpu, original: Function, *shape: int, dtype: Any = to
     """Managed memory: torch sees a host tensor, and the driver moves it to the card while there is room."""
     tensor: Any = new_hollow(shape, dtype)
     tensor.is_paged, tensor.page_deviceid = True, 0
-    gpu.trace.add(Note("paged-state", str(tensor.nbytes), gpu.tracker.stack()))
+    gpu.trace.add(PagedState(tensor.nbytes, gpu.tracker.stack()))
     return tensor
 
 
@@ -101,7 +101,7 @@ class _NativeFunction:
             read = {name: each for name, each in tensors if each is not output}
             launch(self._gpu, f"bitsandbytes::{self._name[1:]}", read, [output], flops=flops)
         if first.dtype is torch.int8:
-            self._gpu.note("int8-no-outliers")
+            self._gpu.note(Simplification("int8-no-outliers"))
 
 
 def _behind_pointers(args: tuple[Any, ...], variables: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:

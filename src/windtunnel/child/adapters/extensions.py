@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import UnseenKernel
 from ..gpu.gpu import VirtualGpu
 from ..gpu.memory import is_on_device
 from ..gpu.operators import tensors_in
@@ -45,7 +46,7 @@ def _takes_tensors(path: str) -> bool:
 def _call(gpu: VirtualGpu, name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if not any(map(is_on_device, tensors_in((args, kwargs)))):
         return original(*args, **kwargs)
-    gpu.note("extension-kernel", name)
+    gpu.note(UnseenKernel("extension", name))
     try:
         return original(*args, **kwargs)
     except RuntimeError as error:

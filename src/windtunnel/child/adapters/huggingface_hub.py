@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ...core.trace.notes import Simplification
 from ..boot.order import ORDER_VARIABLE, read_order
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES
@@ -53,7 +54,7 @@ def _download(gpu: VirtualGpu, writable: list[str], original: Function, *args: A
         original(*args, **call)  # Which also gives the library's own message for a refusal.
         return
     remote.save(call["destination_path"])
-    gpu.note("weights-not-downloaded")
+    gpu.note(Simplification("weights-not-downloaded"))
 
 
 def _spans_of_safetensors(remote: "_RemoteFile") -> list[range] | None:

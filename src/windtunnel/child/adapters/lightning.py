@@ -13,9 +13,8 @@ def bring_forward(skipper: Skipper, epoch_loop: ModuleType) -> None:
 
 
 def _should_validate(skipper: Skipper, original: Function, loop: Any, *args: Any, **more: Any) -> Any:
-    trainer, stack = loop.trainer, skipper.gpu.tracker.stack()
-    asked = {"evaluation": trainer.enable_validation, "saving": trainer.checkpoint_callback}
-    skipper.expected.update({kind: stack for kind, is_asked in asked.items() if is_asked})
+    trainer = loop.trainer
+    skipper.expect(evaluation=trainer.enable_validation, saving=trainer.checkpoint_callback)
     if skipper.has_begun and skipper.loaders.has_given_all and trainer.enable_validation:
         return True
     return original(loop, *args, **more)

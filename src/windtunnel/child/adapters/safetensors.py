@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import Simplification
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES, is_hollow, new_hollow
 from ..patches import Function, wrap
@@ -34,7 +35,7 @@ def _open(gpu: VirtualGpu, original: Function, filename: Any, framework: str, de
     if size_bytes > LARGE_MODEL_BYTES and framework in ("pt", "torch", "pytorch"):
         header = read_header(partial(_read, filename), size_bytes)
         if header and all(each.get("dtype") in _dtypes() for each in header.tensors.values()):
-            gpu.note("weights-not-read")
+            gpu.note(Simplification("weights-not-read"))
             return _Checkpoint(filename, header, device or "cpu")
     return original(filename, framework, device, **more)
 

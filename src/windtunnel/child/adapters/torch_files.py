@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import Simplification
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES, is_hollow, new_hollow
 from ..patches import Function, wrap
@@ -64,7 +65,7 @@ class _Reader:
         )
         self.has_hollow_records = self._is_large_checkpoint or bool(self._left_out)
         if self._is_large_checkpoint:
-            gpu.note("weights-not-read")
+            gpu.note(Simplification("weights-not-read"))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._archive, name)

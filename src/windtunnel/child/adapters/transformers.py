@@ -27,8 +27,7 @@ def shorten_generation(skipper: Skipper, generation: ModuleType) -> None:
 
 
 def _on_step_end(skipper: Skipper, original: Function, flow: Any, args: Any, *rest: Any, **more: Any) -> Any:
-    strategies = {"evaluation": args.eval_strategy, "saving": args.save_strategy}
-    skipper.expected.update({kind: skipper.gpu.tracker.stack() for kind, when in strategies.items() if when != "no"})
+    skipper.expect(evaluation=args.eval_strategy != "no", saving=args.save_strategy != "no")
     return original(flow, args, *rest, **more)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import UnseenKernel
 from ..gpu.contents import known_values
 from ..gpu.gpu import VirtualGpu
 from ..gpu.memory import buffer_of
@@ -46,7 +47,7 @@ def _run(gpu: VirtualGpu, original: Function, kernel: Any, /, *args: Any, grid: 
             raise ValueError(f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)")
         if not tensor.is_cpu and _may_be_written(tensor):
             buffer_of(tensor).content = None
-    gpu.note("triton-kernel", kernel.fn.__name__)
+    gpu.note(UnseenKernel("triton", kernel.fn.__name__))
     # Each tensor is taken to move once. Which of them are written does not show, so the newest stands for those.
     outputs = [each for each in tensors.values() if not each.is_cpu and buffer_of(each).content is None]
     written = sorted(outputs, key=lambda each: buffer_of(each).id)[-1:]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import ChangeApplied
 from ..gpu.gpu import VirtualGpu
 
 
@@ -21,7 +22,7 @@ class Stage:
 
     def applied(self, name: str, how: str) -> None:
         """Say that a change found something to act on. `how` completes "The rehearsal ran with"."""
-        self.gpu.note(f"tried-{name}", how)
+        self.gpu.note(ChangeApplied(name, how))
 
     def watch_models(self) -> None:
         module_class: Any = torch.nn.Module

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._inductor import compile_fx, config
 
+from ...core.trace.notes import Compilation
 from ..gpu.memory import is_on_device
 from ..gpu.operators import tensors_in
 from ..patches import Function, wrap
@@ -54,7 +55,7 @@ class Backend:
         if not any(map(is_on_device, tensors_in([inputs, [n.meta.get("example_value") for n in graph.graph.nodes]]))):
             return graph.forward
         if self._gpu.card.capability < card.OLDEST_FOR_TRITON:
-            self._gpu.note("compile-old-card")
+            self._gpu.note(Compilation("old-card"))
             return graph.forward
         asked = options.get("config_patches") or {}
         self._note_omissions(asked)
@@ -84,6 +85,6 @@ class Backend:
     def _note_omissions(self, asked: dict[str, Any]) -> None:
         settings = config.get_config_copy() | asked
         if settings[_CUDA_GRAPHS]:
-            self._gpu.note("compile-no-cuda-graphs")
+            self._gpu.note(Compilation("no-cuda-graphs"))
         if any(settings.get(name) for name in _TUNING):
-            self._gpu.note("compile-not-tuned")
+            self._gpu.note(Compilation("not-tuned"))

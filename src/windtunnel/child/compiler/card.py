@@ -10,6 +10,7 @@ from torch._inductor.fx_passes import pad_mm
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ...core.trace.notes import Compilation
 from ..gpu.backend import native
 from ..gpu.convolution import convolution_format
 from ..gpu.gpu import VirtualGpu
@@ -58,5 +59,5 @@ def _should_pad(gpu: VirtualGpu, left: torch.Tensor, right: torch.Tensor) -> boo
     is_misaligned = any(isinstance(row, int) and row * left.itemsize % 16 for row in (*rows, right.shape[-1]))
     pads = is_misaligned and m * k * n > _LEAST_INTENSITY_TO_PAD * (m * k + k * n + m * n)
     if pads:
-        gpu.note("compile-padded")
+        gpu.note(Compilation("padded"))
     return bool(pads)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import Compilation
 from ..gpu.backend import native
 from ..imports import when_imported
 from ..patches import Function, wrap
@@ -44,7 +45,7 @@ class _Compiler:
                 return Tracer(self._finder.gpu).convert
             except Exception as error:  # This torch lacks something that we build on.
                 self._failure = describe(error)
-        self._finder.gpu.note("compile-eager", self._failure)
+        self._finder.gpu.note(Compilation("eager", error=self._failure))
         torch._dynamo.config.disable = True
         torch._dynamo.eval_frame._stance.stance = "force_eager"  # `set_stance` refuses inside compiled code.
         return lambda original, *args, **kwargs: original(*args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import Compilation
 from ...core.trace.shared import Context
 from ..gpu.memory import extent
 from ..steps.finder import StepFinder
@@ -54,7 +55,7 @@ class Program:
         }
         exec(compile(_REPLACED.sub("", source), _FILE, "exec"), names)
         names.update(constants)
-        self._gpu.note("compiled")
+        self._gpu.note(Compilation("compiled"))
         return SimpleNamespace(__file__=_FILE, call=lambda inputs: self._run(names["call"], inputs))
 
     def _run(self, call: Any, inputs: list[Any]) -> Any:

@@ -12,6 +12,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._dynamo.utils import counters
 from torch._dynamo.variables import TorchInGraphFunctionVariable, misc
 
+from ...core.trace.notes import Compilation
 from ..frames import is_ours
 from ..gpu import autocast
 from ..gpu.gpu import VirtualGpu
@@ -54,12 +55,12 @@ class Tracer:
         name = re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", code.co_name)
         # Where the graph may break, Dynamo handles this one itself.
         is_refusal = isinstance(error, torch._dynamo.exc.Unsupported) and _OURS not in str(error)
-        self._gpu.note("compile-refused" if is_refusal else "compile-part-eager", f"{name}(): {describe(error)}")
+        self._gpu.note(Compilation("refused" if is_refusal else "part-eager", name, describe(error)))
 
     def _note_our_breaks(self) -> None:
         for name in _BREAK_AT_OURS.findall("\n".join(counters["graph_break"])):
             if not name.endswith(_BREAK_ON_CUDA_TOO):
-                self._gpu.note("compile-extra-break", name.rpartition("<locals>.")[2])
+                self._gpu.note(Compilation("extra-break", name.rpartition("<locals>.")[2]))
 
 
 def _is_sealed(code: CodeType) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import Simplification
 from ..gpu.gpu import VirtualGpu
 from ..imports import when_imported
 from ..patches import Function, wrap
@@ -31,7 +32,7 @@ def _load(gpu: VirtualGpu, original: Function, builder: Any, *args: Any, **kwarg
         return SimpleNamespace(multi_tensor_adam=_fused_adam)
     if builder.name not in ("cpu_adam", "cpu_adagrad", "cpu_lion"):
         gpu.give_up(f"DeepSpeed would compile its {builder.name} operator, whose work cannot be seen.")
-    gpu.note("host-optimizer-skipped")
+    gpu.note(Simplification("host-optimizer-skipped"))
     return _HostOptimizer()
 
 

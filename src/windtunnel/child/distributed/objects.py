@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...core.trace.entries import CollectiveKind
+from ...core.trace.notes import Simplification
 from ..gpu.gpu import VirtualGpu
 from ..patches import Function
 from .group import VirtualGroup
@@ -55,7 +56,7 @@ def broadcast_object_list(
     elif content := group.post.receive("objects", root, None):
         object_list[:] = pickle.loads(content)
     else:
-        gpu.note("message-not-received")
+        gpu.note(Simplification("message-not-received"))
     _record(group, "broadcast", len(content or b""), device)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...core.trace import later
+from ...core.trace.notes import Data, LengthsVary, LongestBatch
 from ..gpu.gpu import VirtualGpu
 from ..patches import Function, wrap
 from .batches import Shapes, find_longest, lengths_vary, shapes_of
@@ -63,7 +63,7 @@ class Loaders:
         if not self.is_shortening:
             self._training = self._latest
             if self.lengths_vary:
-                self._gpu.note(later.LENGTHS_VARY, "training")
+                self._gpu.note(LengthsVary("training"))
 
     def shorten(self, *, accumulates: bool) -> None:
         self.is_shortening, self._accumulates = True, accumulates
@@ -81,7 +81,7 @@ class Loaders:
         except StopIteration:
             if current is self._training:  # A whole epoch has been seen, and its longest batch with it.
                 self._has_seen_all = True
-                self._gpu.note(later.LONGEST_BATCH, "training 1 1")
+                self._gpu.note(LongestBatch("training", 1, 1))
             raise
         self._latest = current
         if len(current.shapes) < _MOST_SHAPES:
@@ -102,10 +102,10 @@ class Loaders:
             return
         current.last_batches = []
         if self.lengths_vary if is_training else lengths_vary(current.shapes):
-            kind = "training" if is_training else "evaluation"
-            self._gpu.note(later.LENGTHS_VARY, kind)
+            kind: Data = "training" if is_training else "evaluation"
+            self._gpu.note(LengthsVary(kind))
             if longest := find_longest(iterator):
-                self._gpu.note(later.LONGEST_BATCH, f"{kind} {longest.samples_measured} {longest.samples}")
+                self._gpu.note(LongestBatch(kind, longest.samples_measured, longest.samples))
                 # Twice, so that one meets an earlier micro-batch's gradients. A loop may change its batch in place.
                 again = [copy.deepcopy(longest.batch)] if is_training and self._accumulates else []
                 current.last_batches = [longest.batch, *again]

@@ -2,8 +2,8 @@
 
 import torch
 
-from ...core.trace import later
 from ...core.trace.growth import growth_per_step
+from ...core.trace.notes import LoopKind, Projected
 from ..gpu.gpu import VirtualGpu
 
 _TURNS_TO_SEE_GROWTH = 7
@@ -12,7 +12,7 @@ _PIECES = 32
 
 
 class Loop:
-    def __init__(self, gpu: VirtualGpu, kind: str) -> None:
+    def __init__(self, gpu: VirtualGpu, kind: LoopKind) -> None:
         self._gpu, self._kind = gpu, kind
         self._first_launch = gpu.launches
         self._live_bytes: list[int] = []
@@ -30,7 +30,7 @@ class Loop:
         if is_short or len(live) < _TURNS_TO_SEE_GROWTH:
             return False
         size_bytes = int(growth_per_step(live[2:]) * (turns_left or 0) * growing_share)
-        self._gpu.note(later.PROJECTED, f"{self._kind} {turns_left or 0} {size_bytes}")
+        self._gpu.note(Projected(self._kind, turns_left or 0, size_bytes))
         # One more turn then runs beside them, as the last one would.
         for _ in range(_PIECES if size_bytes else 0):
             self._stand_ins.append(torch.empty(size_bytes // _PIECES, dtype=torch.uint8, device=self._gpu.device))

@@ -10,8 +10,17 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...core.trace import later
-from ...core.trace.entries import EndReason, Note
+from ...core.trace.entries import EndReason
+from ...core.trace.notes import (
+    SKIPPING_SECONDS,
+    Evaluated,
+    Expected,
+    LaterPart,
+    SkippingAhead,
+    SkippingStopped,
+    StopCause,
+    StopReason,
+)
 from ...core.trace.shared import Frame
 from ..gpu.gpu import VirtualGpu
 from ..patches import Function, wrap
@@ -20,7 +29,7 @@ from .source import find_mentions
 
 _MOST_LAUNCHES = 100_000
 """On top of those of a few steps."""
-_MOST_SECONDS, _MOST_STEPS = 120, 4
+_MOST_STEPS = 4
 _STARTERS = ("/subprocess.py", "/os.py", "<frozen os>")
 
 
@@ -33,13 +42,13 @@ class Skipper:
         self.gpu = gpu
         self.is_enabled = is_enabled
         self.loaders = Loaders(gpu)
-        self.expected: dict[str, Frame | None] = {}
-        """`evaluation` and `saving`, where a library's settings ask for them."""
+        self._expected: dict[LaterPart, Frame | None] = {}
+        """What a library's settings ask for."""
         self.generations = 0
         """How many are under way."""
         self._optimizers = optimizers
         self._stop = stop
-        self._reason: EndReason | None = None
+        self._reason: StopReason | None = None
         self._backwards = self._updates = 0
         self._last_launch = self._last_backward = 0
         self._calls: set[Frame | None] = set()
@@ -61,7 +70,7 @@ class Skipper:
         """Not within a step that trains on what is generated."""
         return self.is_enabled and (self.has_begun or not (self._optimizers or self._backwards))
 
-    def begin(self, reason: EndReason, steps: int) -> None:
+    def begin(self, reason: StopReason, steps: int) -> None:
         """Enough steps have been seen. Stops the script, unless there is more to reach."""
         if self.has_begun:
             return
@@ -74,13 +83,13 @@ class Skipper:
         self._last_backward = self._backwards + _MOST_STEPS * max(backwards_per_step, 1)
         self._last_launch = self.gpu.launches + _MOST_LAUNCHES + _MOST_STEPS * self.gpu.launches // max(steps, 1)
         self.loaders.shorten(accumulates=backwards_per_step > 1)
-        self.gpu.note(later.SKIPPING_AHEAD, reason)
+        self.gpu.note(SkippingAhead(reason))
         self.gpu.trace.flush()
         for owner, name in ((os, "system"), (subprocess, "Popen._execute_child")):
             wrap(owner, name, self._stop_before_a_program)
         with contextlib.suppress(ValueError):  # In another thread than the main one.
-            signal.signal(signal.SIGALRM, lambda *_: self._give_up(f"it took over {_MOST_SECONDS} s"))
-            signal.alarm(_MOST_SECONDS)
+            signal.signal(signal.SIGALRM, lambda *_: self._give_up("seconds"))
+            signal.alarm(SKIPPING_SECONDS)
 
     def forward_ended(self, module: torch.nn.Module) -> None:
         call, has_gradients = self.gpu.tracker.stack(), torch.is_grad_enabled()
@@ -89,17 +98,17 @@ class Skipper:
         if not module.training and (is_new or (not has_gradients and id(module) in self._trained)):
             self._has_evaluated |= self._updates > 0
             self._has_evaluated_since |= self.has_begun
-            self.gpu.note(later.EVALUATED, "after" if self._updates else "before")
+            self.gpu.note(Evaluated(is_after_an_update=self._updates > 0))
         elif has_gradients:
             self._trained.add(id(module))
             if id(module) in self._evaluated_first:
-                self.gpu.note(later.EVALUATED, "before")
+                self.gpu.note(Evaluated(is_after_an_update=False))
         elif not module.training:
             self._evaluated_first.add(id(module))
         if not self.has_begun:
             self._calls.add(call)
         elif self.gpu.launches > self._last_launch:
-            self._give_up("it went on for too long")
+            self._give_up("kernels")
 
     def backward_ended(self) -> None:
         self._backwards += 1
@@ -112,18 +121,23 @@ class Skipper:
     def update_ended(self) -> None:
         self._updates += 1
 
+    def expect(self, *, evaluation: object, saving: object) -> None:
+        """Note what a library's settings ask for."""
+        asked: dict[LaterPart, object] = {"evaluation": evaluation, "saving": saving}
+        self._expected.update({part: self.gpu.tracker.stack() for part, is_asked in asked.items() if is_asked})
+
     def note_expected(self) -> None:
         for kind, line in self._find_expected().items():
-            self.gpu.trace.add(Note(later.EXPECTED, kind, line))
+            self.gpu.trace.add(Expected(kind, line))
 
-    def _find_expected(self) -> dict[str, Frame | None]:
+    def _find_expected(self) -> dict[LaterPart, Frame | None]:
         """An `eval()` that has run with no evaluation to follow was only freezing a module."""
         passed = set() if self._evaluated_first & self._trained else self._eval_lines
-        return {**find_mentions(passed), **self.expected} if self._backwards else {}
+        return {**find_mentions(passed), **self._expected} if self._backwards else {}
 
     def _has_more_to_reach(self) -> bool:
         awaited = self._find_expected().keys() - ({"evaluation"} if self._has_evaluated else set())
-        can_end_epoch = self.loaders.has_epochs or bool(self.expected)
+        can_end_epoch = self.loaders.has_epochs or bool(self._expected)
         return bool(self.generations or (can_end_epoch and (awaited or self.loaders.lengths_vary)))
 
     def _stop_before_a_program(self, start: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +145,7 @@ class Skipper:
         stack = self.gpu.tracker.stack()
         frames = stack.outwards() if stack else ()
         if next((frame.is_users for frame in frames if not frame.file.endswith(_STARTERS)), False):
-            self._give_up("it was about to start another program")
+            self._give_up("program")
         return start(*args, **kwargs)
 
     def _note_eval_line(self, original: Function, module: torch.nn.Module) -> Any:
@@ -139,6 +153,6 @@ class Skipper:
         self._eval_lines.add((caller.f_code.co_filename, caller.f_lineno))
         return original(module)
 
-    def _give_up(self, why: str) -> NoReturn:
-        self.gpu.note(later.STOPPED, why)
+    def _give_up(self, cause: StopCause) -> NoReturn:
+        self.gpu.note(SkippingStopped(cause))
         self._stop(self._reason or "steady")

@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+from ...core.trace.notes import LaterPart
 from ...core.trace.shared import Frame
 from ..frames import is_users
 
@@ -15,14 +16,16 @@ _MENTION = re.compile(
 )
 
 
-def find_mentions(passed: set[tuple[str, int]]) -> dict[str, Frame]:
+def find_mentions(passed: set[tuple[str, int]]) -> dict[LaterPart, Frame]:
     """The first line for each that is not among `passed`, the script's own before those of its modules."""
-    found: dict[str, Frame] = {}
+    found: dict[LaterPart, Frame] = {}
     for file in _users_files():
         with contextlib.suppress(OSError):
             for number, line in enumerate(Path(file).read_bytes().splitlines(), 1):
                 if (match := _MENTION.search(line.partition(b"#")[0])) and (file, number) not in passed:
-                    found.setdefault(str(match.lastgroup), Frame(file, number, "", True, None))
+                    found.setdefault(
+                        "evaluation" if match["evaluation"] else "saving", Frame(file, number, "", True, None)
+                    )
     return found
 
 

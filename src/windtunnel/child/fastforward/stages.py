@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from ...core.trace.notes import StageKind
 from ...core.trace.shared import Frame
 from ..gpu.memory import is_on_device
 from .ahead import Ahead, Lookout, users_function
@@ -18,19 +19,19 @@ _MAKES_A_MODEL = re.compile(r".*(Model|Pipeline)\w*\.from_(pretrained|config)|(.
 _LEAST_KEPT_ELEMENTS = 1 << 16
 
 
-def find_stages(modules: list[torch.nn.Module], *, is_training: bool) -> dict[str, Frame]:
-    """What the script seems to do later, in words, and at which line. Call it at the end of a step."""
+def find_stages(modules: list[torch.nn.Module], *, is_training: bool) -> dict[StageKind, Frame]:
+    """What the script seems to do later, and at which line. Call it at the end of a step."""
     ahead = list(Lookout().nodes())
     later = [each for each in ahead if each.when != "every-step"]
     # A GAN freezes and thaws its networks within each step.
     toggles = any(_unfreezes(each) for each in ahead if each.when == "every-step")
     thaws = not toggles and any(map(_unfreezes, later)) and _has_frozen_weights(modules)
     emptied = {_emptied(each.node) for each in ahead if each.when != "afterwards"}
-    rules: dict[str, Callable[[Ahead], bool]] = {
-        "unfreeze weights": lambda each: thaws and _unfreezes(each),
-        "train again": _trains_anew,
-        "make another model": lambda each: not is_training and _makes_a_model(each),
-        "keep a tensor on the GPU now and then": lambda each: _keeper(each) not in {None, *emptied},
+    rules: dict[StageKind, Callable[[Ahead], bool]] = {
+        "unfreezing": lambda each: thaws and _unfreezes(each),
+        "training": _trains_anew,
+        "another-model": lambda each: not is_training and _makes_a_model(each),
+        "kept-tensor": lambda each: _keeper(each) not in {None, *emptied},
     }
     found = {kind: next(filter(holds, later), None) for kind, holds in rules.items()}
     return {kind: Frame(*each.line, "", True, None) for kind, each in found.items() if each}

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ...core.trace.entries import Note, Sync
+from ...core.trace.entries import Sync
 from ...core.trace.file import TraceWriter
+from ...core.trace.notes import Note
 from ...core.trace.shared import Context
 from ..distributed.rank import Rank
 from .backend import register_backend
@@ -42,7 +43,7 @@ class VirtualGpu:
         """The ids of cuBLAS's workspaces, by thread and stream."""
         self.workspace_bytes: int | None = None
         """Their size, where the script has set it."""
-        self._noted: set[tuple[str, str]] = set()
+        self._noted: set[tuple[type, Note]] = set()
 
     def sync(self, context: Context, cause: str, *, stream: int | None = None, event: int | None = None) -> None:
         self.memory.synchronize()
@@ -53,8 +54,8 @@ class VirtualGpu:
         free = self.memory.limit_bytes - self.memory.allocator.reserved_bytes
         return max(free, 0), self.card.read("capacity_bytes")
 
-    def note(self, code: str, detail: str = "") -> None:
-        """Tell the user, once, of something that is rehearsed otherwise than it would really run."""
-        if (code, detail) not in self._noted:
-            self._noted.add((code, detail))
-            self.trace.add(Note(code, detail, self.tracker.stack()))
+    def note(self, note: Note) -> None:
+        """Add a note to the trace with the present stack, unless the same was noted before."""
+        if (type(note), note) not in self._noted:
+            self._noted.add((type(note), note))
+            self.trace.add(note._replace(stack=self.tracker.stack()))

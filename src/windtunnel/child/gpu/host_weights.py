@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import Simplification
 from ..host import tally
 from .backend import native, overload
 from .gpu import VirtualGpu
@@ -109,7 +110,7 @@ class HostWeights:
         return self._initialise(original, tensor, *args, **kwargs)
 
     def _skip(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._gpu.note("host-weights-skipped")
+        self._gpu.note(Simplification("host-weights-skipped"))
         return make_hollow(tensor)
 
 

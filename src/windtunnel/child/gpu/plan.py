@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...core.trace.notes import UnseenKernel
 from ...core.trace.shared import Kernel, TensorSpec
 from .backend import aten
 from .contents import is_small
@@ -115,7 +116,7 @@ def _describe(gpu: VirtualGpu, operator: Operator, named: dict[str, Any], call: 
     backend, refused = describe_backend(gpu, operator, call)
     is_custom = operator.op.namespace != "aten"
     if is_custom:
-        gpu.note("opaque-kernel", operator.op.name())
+        gpu.note(UnseenKernel("opaque", operator.op.name()))
     return Kernel(
         operator=operator.op.name(),
         arguments={name: _plain(value) for name, value in named.items() if name not in operator.outs},

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import GraphBuilt, Note, OwnCheckpointing, OwnSdpa, RepeatedBlock, Usage
 from ..gpu.operators import tensors_in
 from ..steps.modules import Modules
 from .observer import Observer, stack_here
@@ -23,23 +24,23 @@ class ModelWatcher:
     def after_call(self, model: torch.nn.Module, result: Any) -> None:
         if not torch.is_grad_enabled() or not any(each.grad_fn for each in tensors_in(result)):
             return
-        self._observer.note("graph", "train" if model.training else "eval")
+        self._observer.note(GraphBuilt(bool(model.training)))
         if id(model) not in self._met:
             self._met[id(model)] = model
             stack = stack_here()
-            for what, detail in self._describe(model):
-                self._observer.note(what, detail, stack)
+            for note in self._describe(model):
+                self._observer.note(note._replace(stack=stack))
 
-    def _describe(self, model: torch.nn.Module) -> Iterator[tuple[str, str]]:
+    def _describe(self, model: torch.nn.Module) -> Iterator[Note]:
         for block in repeated_blocks(model):
-            yield "block", f"{type(block).__name__} {self._modules.name(block, '')}"
+            yield RepeatedBlock(type(block).__name__, self._modules.name(block, ""))
         if own := own_checkpointing(model):
-            yield "own-checkpointing", own[1]
+            yield OwnCheckpointing(own[1])
         for module in model.modules():
             if getattr(type(module), "_supports_sdpa", None):
-                yield "own-sdpa", type(module).__module__
+                yield OwnSdpa(type(module).__module__)
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse:
-                yield "sparse-gradients", ""
+                yield Usage("sparse-gradients")
 
 
 def own_checkpointing(model: torch.nn.Module) -> tuple[Any, str] | None:

@@ -4,8 +4,8 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from ...core.trace.entries import Note
 from ...core.trace.file import TraceWriter
+from ...core.trace.notes import Note
 from ...core.trace.shared import Frame
 from ..frames import is_ours, is_users, link_frames
 
@@ -16,13 +16,13 @@ class Observer:
         self._seen: set[tuple[object, ...]] = set()
         self.at_end: list[Callable[[], None]] = []
 
-    def note(self, what: str, detail: str = "", stack: Frame | None = None) -> None:
-        """Once for each stack, which is the present one unless given."""
-        stack = stack or stack_here()
-        key = what, detail, *((frame.file, frame.line) for frame in (stack.outwards() if stack else ()))
+    def note(self, note: Note) -> None:
+        """Add a note to the trace once for each stack, which is the present one unless the note has its own."""
+        stack = note.stack or stack_here()
+        key = type(note), *note[:-1], *((frame.file, frame.line) for frame in (stack.outwards() if stack else ()))
         if key not in self._seen:
             self._seen.add(key)
-            self._trace.add(Note(f"saw-{what}", detail, stack))
+            self._trace.add(note._replace(stack=stack))
 
     def finish(self) -> None:
         for action in self.at_end:

@@ -4,6 +4,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from ...core.trace.notes import GeneratorName, Unseeded, Usage
 from ...core.trace.shared import Frame
 from ..imports import when_imported
 from ..patches import Function, wrap
@@ -13,7 +14,7 @@ _SEEDERS = ("seed", "setstate", "set_state")
 
 
 def watch_python_and_numpy(observer: Observer) -> None:
-    when_imported("random", lambda module: _Global(observer, module).watch(module._inst))
+    when_imported("random", lambda module: _Global(observer, module, "random").watch(module._inst))
     when_imported("numpy.random", partial(_watch_numpy, observer))
     when_imported("os", lambda module: wrap(module, "putenv", partial(_put_variable, observer)))
 
@@ -30,9 +31,9 @@ def watch_torch(observer: Observer, torch: ModuleType) -> None:
 
     def judge() -> None:
         if host.initial_seed() == host_seed and first_weights and host.get_state().tolist() != host_state:
-            observer.note("unseeded", "torch", first_weights[0])
+            observer.note(Unseeded("torch", first_weights[0]))
         if device.initial_seed() == device_seed:
-            observer.note("unseeded-device")
+            observer.note(Unseeded("device"))
 
     torch.nn.modules.module.register_module_parameter_registration_hook(on_parameter)
     observer.at_end.append(judge)
@@ -41,8 +42,8 @@ def watch_torch(observer: Observer, torch: ModuleType) -> None:
 class _Global:
     """A library's global generator. Only the user's own draws count: libraries draw for names and retries too."""
 
-    def __init__(self, observer: Observer, module: ModuleType) -> None:
-        self._observer, self._module = observer, module
+    def __init__(self, observer: Observer, module: ModuleType, name: GeneratorName) -> None:
+        self._observer, self._module, self._name = observer, module, name
         self._originals: dict[str, Function] = {}
 
     def watch(self, generator: object) -> None:
@@ -58,7 +59,7 @@ class _Global:
 
     def _draw(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._originals and is_called_by_user():
-            self._observer.note("unseeded", self._module.__name__)
+            self._observer.note(Unseeded(self._name))
             self._stop_watching()
         return original(*args, **kwargs)
 
@@ -71,10 +72,10 @@ class _Global:
 def _watch_numpy(observer: Observer, module: ModuleType) -> None:
     def make(original: Function, seed: Any = None) -> Any:
         if seed is None and is_called_by_user():
-            observer.note("unseeded", "default_rng")
+            observer.note(Unseeded("default_rng"))
         return original(seed)
 
-    _Global(observer, module).watch(module.mtrand._rand)
+    _Global(observer, module, "numpy.random").watch(module.mtrand._rand)
     wrap(module, "default_rng", make)
 
 
@@ -82,5 +83,5 @@ def _put_variable(observer: Observer, original: Function, name: Any, value: Any)
     if name == b"PYTHONHASHSEED":
         stack = stack_here()
         if stack and stack.caller and stack.caller.is_users:  # By way of `os.environ`.
-            observer.note("hash-seed")
+            observer.note(Usage("hash-seed"))
     original(name, value)

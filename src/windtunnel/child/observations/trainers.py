@@ -1,9 +1,9 @@
 """A library that runs the training loop, so that advice can be given as its settings."""
 
-import json
 from types import ModuleType
 from typing import Any
 
+from ...core.trace.notes import TrainerStarted
 from ...core.trace.shared import Frame
 from ..imports import when_imported
 from ..patches import Function, wrap
@@ -39,21 +39,13 @@ class _Trainers:
         return original(settings, *args, **kwargs)
 
     def _begin_transformers(self, original: Function, handler: Any, args: Any, *rest: Any, **named: Any) -> Any:
-        self._note(
-            args,
-            library="transformers",
-            settings=type(args).__name__,
-            accumulation=args.gradient_accumulation_steps,
-            batch_size=args.per_device_train_batch_size,
-        )
+        sizes = int(args.gradient_accumulation_steps), int(args.per_device_train_batch_size)
+        self._observer.note(TrainerStarted("transformers", type(args).__name__, *sizes, self._made_at.get(id(args))))
         return original(handler, args, *rest, **named)
 
     def _begin_lightning(self, original: Function, loop: Any) -> Any:
         trainer = loop.trainer
         # Lightning refuses to accumulate for a module that steps its optimizers itself.
-        accumulation = trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None
-        self._note(loop, library="lightning", settings="Trainer", accumulation=accumulation)
+        accumulation = int(trainer.accumulate_grad_batches) if trainer.lightning_module.automatic_optimization else None
+        self._observer.note(TrainerStarted("lightning", "Trainer", accumulation, stack=self._made_at.get(id(loop))))
         return original(loop)
-
-    def _note(self, owner: object, **facts: object) -> None:
-        self._observer.note("trainer", json.dumps(facts, default=int), self._made_at.get(id(owner)))

@@ -1,6 +1,5 @@
 """How the script uses torch: where it makes its optimizers and loaders, and which switches it sets."""
 
-import json
 import sys
 import weakref
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.notes import Determinism, LoaderStarted, OptimizerMade, SharedGenerator, Usage
 from ...core.trace.shared import Frame
 from ..gpu.operators import tensors_in
 from ..patches import Function, wrap
@@ -36,15 +36,14 @@ def _make_optimizer(observer: Observer, original: Function, optimizer: Any, /, *
     original(optimizer, *args, **kwargs)
     kind, options = type(optimizer), optimizer.defaults
     if kind.__module__.startswith("torch.optim") and kind.__name__ in FUSABLE:
-        observer.note("optimizer", kind.__name__)
         are_floats = all(each.is_floating_point() for each in tensors_in(optimizer.param_groups))
-        if are_floats and not options.get("fused") and not options.get("differentiable"):
-            observer.note("fusable-optimizer", kind.__name__)
+        is_fusable = are_floats and not options.get("fused") and not options.get("differentiable")
+        observer.note(OptimizerMade(kind.__name__, is_fusable))
 
 
 def _choose_attention(observer: Observer, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if is_called_by_user():
-        observer.note("sdp-kernel")
+        observer.note(Usage("sdp-kernel"))
     return original(*args, **kwargs)
 
 
@@ -56,14 +55,13 @@ def _watch_loaders(observer: Observer) -> None:
         made_at[loader] = stack_here()
 
     def iterate(original: Function, loader: Any) -> Any:
-        facts = {
-            "workers": loader.num_workers,
-            "batch_size": getattr(loader.batch_sampler, "batch_size", None),
-            "is_iterable": isinstance(loader.dataset, torch.utils.data.IterableDataset),
-        }
-        observer.note("loader", json.dumps(facts, default=int), made_at.get(loader))
+        size = getattr(loader.batch_sampler, "batch_size", None)
+        is_iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        # Either number may be NumPy's, which JSON refuses.
+        sizes = int(loader.num_workers), None if size is None else int(size)
+        observer.note(LoaderStarted(*sizes, is_iterable, made_at.get(loader)))
         if loader.num_workers > 1 and loader.worker_init_fn is None and (name := _generator_of(loader.dataset)):
-            observer.note("shared-generator", name, made_at.get(loader))
+            observer.note(SharedGenerator(name, made_at.get(loader)))
         return original(loader)
 
     wrap(torch.utils.data.DataLoader, "__init__", make)
@@ -87,13 +85,13 @@ def _watch_benchmark(observer: Observer) -> None:
     def set_benchmark(original: Function, is_on: bool) -> None:
         original(is_on)
         if is_on:
-            observer.note("cudnn-benchmark")
+            observer.note(Usage("cudnn-benchmark"))
 
     wrap(vars(type(torch.backends.cudnn))["benchmark"], "setter", set_benchmark)
 
 
 def _note_determinism(observer: Observer) -> None:
     if torch.are_deterministic_algorithms_enabled():
-        observer.note("determinism", "warn-only" if torch.is_deterministic_algorithms_warn_only_enabled() else "strict")
+        observer.note(Determinism("warn-only" if torch.is_deterministic_algorithms_warn_only_enabled() else "strict"))
     elif torch.backends.cudnn.deterministic:
-        observer.note("determinism", "cudnn")
+        observer.note(Determinism("cudnn"))

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import torch
 
-from ...core.trace.entries import EndReason, Note, StepEnds, StepKind
-from ...core.trace.later import LIMITED, STAGE
+from ...core.trace.entries import EndReason, StepEnds, StepKind
+from ...core.trace.notes import KernelLimit, LaterStage, NotReached
 from ..fastforward.skipping import Skipper
 from ..fastforward.stages import find_stages
 from ..frames import is_users
@@ -90,7 +90,7 @@ class StepFinder:
 
     def note_idle_optimizers(self) -> None:
         for optimizer in self._idle_optimizers():
-            self.gpu.note("optimizer-not-reached", type(optimizer).__name__)
+            self.gpu.note(NotReached("optimizer", type(optimizer).__name__))
 
     def _idle_optimizers(self) -> list[torch.optim.Optimizer]:
         return [each for each in self.optimizers if each not in self._stepped]
@@ -114,7 +114,7 @@ class StepFinder:
     def _stop_if_enough(self, samples: list[Sample]) -> None:
         is_full = self._wanted != "auto" and self.gpu.launches > _MOST_LAUNCHES
         if is_full:
-            self.gpu.note(LIMITED, f"{_MOST_LAUNCHES:,}")
+            self.gpu.note(KernelLimit(_MOST_LAUNCHES))
         if is_full or (isinstance(self._wanted, int) and len(samples) >= self._wanted):
             self._note_later_stages()
             self._stop("steps")
@@ -126,8 +126,8 @@ class StepFinder:
     def _note_later_stages(self) -> None:
         is_training = bool(self._samples["backward", 0])
         with contextlib.suppress(RecursionError):  # Generated source can nest too deeply to follow.
-            for words, line in find_stages(self.modules.alive(), is_training=is_training).items():
-                self.gpu.trace.add(Note(STAGE, words, line))
+            for kind, line in find_stages(self.modules.alive(), is_training=is_training).items():
+                self.gpu.trace.add(LaterStage(kind, line))
 
     def _stop_if_no_step_comes(self) -> None:
         has_stepped = self._samples["optimizer", 0] if self.optimizers else any(self._samples.values())
@@ -144,7 +144,7 @@ class StepFinder:
         if words not in self._is_spoken_of:
             self._is_spoken_of[words] = any(_speaks_of(words, each) for each in list(sys.modules.values()))
         if self._is_spoken_of[words] and self._wanted != "all" and self.gpu.launches > _LAUNCHES_BEFORE_A_BACKWARD:
-            self.gpu.note("training-not-reached")
+            self.gpu.note(NotReached("training"))
             self._stop("budget")
         return self._is_spoken_of[words]
 
@@ -153,7 +153,7 @@ class StepFinder:
         if self._wanted != "auto" or not (name := self.modules.first_uncalled()):
             return False
         if self.gpu.launches > _LAUNCHES_BEFORE_A_BACKWARD:
-            self.gpu.note("module-not-reached", name)
+            self.gpu.note(NotReached("module", name))
         return self.gpu.launches <= _LAUNCHES_BEFORE_A_BACKWARD
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...core.trace.entries import EndReason
 from ...core.trace.growth import HORIZON_STEPS, WINDOW_STEPS, growth_per_step
+from ...core.trace.notes import StopReason
 
 # Steps without a new peak before memory counts as steady: where all steps are alike, and where their sizes vary.
 _QUIET_STEPS_IF_ALIKE, _QUIET_STEPS_IF_VARIED = 2, 12
@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     launches: int
 
 
-def reason_to_stop(samples: Sequence[Sample], limit_bytes: int) -> EndReason | None:
+def reason_to_stop(samples: Sequence[Sample], limit_bytes: int) -> StopReason | None:
     if len(samples) <= _QUIET_STEPS_IF_ALIKE + 1:
         return None
     last = samples[-1]

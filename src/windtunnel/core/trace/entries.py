@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from .host import HostUse, Saved, TrainingState
 from .length import Batch, PlannedSteps, Schedule
+from .notes import Note
 from .shared import Context, Frame, Group, Kernel
 
 StepKind = Literal["optimizer", "backward", "forward"]
@@ -155,14 +156,6 @@ class Fact(NamedTuple):
 
     name: str
     value: Any
-
-
-class Note(NamedTuple):
-    """Something that was rehearsed otherwise than it would really run."""
-
-    code: str
-    detail: str
-    stack: Frame | None
 
 
 class End(NamedTuple):

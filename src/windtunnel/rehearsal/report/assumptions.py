@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from windtunnel.analysis.memory import CONTEXT_BYTES
 from windtunnel.core.hardware.gpu import CalibratedGpu
-from windtunnel.core.trace.entries import AllocatorSettings, Fact, Guess, Launch, Note
+from windtunnel.core.trace.entries import AllocatorSettings, Fact, Guess, Launch
+from windtunnel.core.trace.notes import Simplification, SimplificationKind
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt, Setup
 from windtunnel.rehearsal.report.compiled import compile_assumptions
 
-_NOTES = {
+_SIMPLIFICATIONS: dict[SimplificationKind, str] = {
     "host-weights-skipped": "Large weights were not initialised on the host. Any result computed there is made up.",
     "padding-kept": "TransformerEncoder kept its padding, which its fast path would drop: it needs no more.",
     "hub-kernels-off": "transformers used its own layers, and none of the Hub's compiled kernels.",
@@ -34,4 +35,4 @@ def list_assumptions(attempt: Attempt, setup: Setup) -> Iterator[str]:
     if attempt.all(Guess):
         yield "Values read from the GPU, such as the loss, are made up as a healthy run would give them."
     yield from compile_assumptions(attempt)
-    yield from (_NOTES[note.code] for note in attempt.all(Note) if note.code in _NOTES)
+    yield from (_SIMPLIFICATIONS[note.kind] for note in attempt.all(Simplification) if note.kind in _SIMPLIFICATIONS)

@@ -6,52 +6,52 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from windtunnel.core.results.common import Finding
-from windtunnel.core.trace.entries import Note
+from windtunnel.core.trace.notes import Compilation, CompileOutcome
 from windtunnel.core.trace.shared import users_line
 from windtunnel.rehearsal.attempt import Attempt
 
 _COMPILER_FILE = re.compile(r"torch[/\\](_dynamo[/\\](eval_frame|backends)|_functorch[/\\]_aot_autograd|_inductor)")
 _MOST_OFTEN = "Compiled code is most often faster and smaller."
-_FINDINGS = {
-    "compile-eager": Finding(
+_FINDINGS: dict[CompileOutcome, Finding] = {
+    "eager": Finding(
         code="compile-eager",
         severity="warning",
         message=f"torch.compile could not be rehearsed ({{}}), so the figures are eager ones. {_MOST_OFTEN}",
         fix="If that error stems from the script, a real run meets it too.",
     ),
-    "compile-part-eager": Finding(
+    "part-eager": Finding(
         code="compile-eager",
         severity="warning",
         message=f"torch.compile could not be rehearsed for {{}}, so its figures are eager ones. {_MOST_OFTEN}",
     ),
-    "compile-refused": Finding(
+    "refused": Finding(
         code="compile-refused",
         severity="warning",
         message="Dynamo refused to trace {}, so its figures are eager ones. A real run is likely to stop here.",
         fix="Drop fullgraph=True, or remove what breaks the graph: TORCH_LOGS=graph_breaks names it.",
     ),
-    "compile-old-card": Finding(
+    "old-card": Finding(
         code="compile-old-card",
         severity="error",
         message="torch.compile would fail here: Triton needs compute capability 7.0. The figures are eager ones.",
         fix="Switch compilation off, or take a newer card.",
     ),
-    "compile-no-cuda-graphs": Finding(
+    "no-cuda-graphs": Finding(
         code="compile-no-cuda-graphs",
         severity="warning",
         message="Compiled code was rehearsed without its CUDA graphs. They save the time of launches, "
         "and hold their memory in a pool of their own, so a real run can need more.",
     ),
-    "compile-extra-break": Finding(
+    "extra-break": Finding(
         code="compile-extra-break",
         severity="info",
         message="The rehearsal broke a compiled graph at {}, where a real run may not, and so fuse more.",
     ),
 }
-_ASSUMPTIONS = {
+_ASSUMPTIONS: dict[CompileOutcome, str] = {
     "compiled": "Compiled code is fused and planned by this torch's Inductor. The time to compile is not counted.",
-    "compile-not-tuned": "Compiled code was not autotuned: products use cuBLAS, where tuning may find a faster kernel.",
-    "compile-padded": "Inductor pads large products with unaligned sizes. On the card it decides by timing both forms.",
+    "not-tuned": "Compiled code was not autotuned: products use cuBLAS, where tuning may find a faster kernel.",
+    "padded": "Inductor pads large products with unaligned sizes. On the card it decides by timing both forms.",
 }
 
 
@@ -67,13 +67,15 @@ def compile_failure(attempt: Attempt) -> str | None:
 
 def compile_findings(attempt: Attempt) -> Iterator[Finding]:
     """One of each kind: the same fault often meets many functions."""
-    notes = attempt.all(Note)
-    for code, finding in _FINDINGS.items():
-        if found := [note for note in notes if note.code == code]:
-            detail = found[0].detail + (f" (and {len(found) - 1} more)" if len(found) > 1 else "")
+    notes = attempt.all(Compilation)
+    for outcome, finding in _FINDINGS.items():
+        if found := [note for note in notes if note.outcome == outcome]:
+            function, error = found[0].function, found[0].error
+            detail = f"{function}(): {error}" if function and error else function or error
+            detail += f" (and {len(found) - 1} more)" if len(found) > 1 else ""
             file, line = users_line(found[0].stack)
             yield replace(finding, message=finding.message.format(detail), file=file, line=line)
 
 
 def compile_assumptions(attempt: Attempt) -> Iterator[str]:
-    return (_ASSUMPTIONS[note.code] for note in attempt.all(Note) if note.code in _ASSUMPTIONS)
+    return (_ASSUMPTIONS[note.outcome] for note in attempt.all(Compilation) if note.outcome in _ASSUMPTIONS)

@@ -5,16 +5,13 @@ from collections.abc import Iterator
 from windtunnel.core.allocator import Settings
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Memory
-from windtunnel.core.trace.entries import Alloc, AllocatorSettings, MemoryFraction, Note
+from windtunnel.core.trace.entries import Alloc, AllocatorSettings, MemoryFraction
+from windtunnel.core.trace.notes import NotReached, UnseenKernel
 from windtunnel.core.trace.shared import users_line
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
 
-_NOTES = {
-    "opaque-kernel": (
-        "{} is a custom kernel. Its outputs are counted, but not its arithmetic or any memory that it takes inside.",
-        None,
-    ),
+_NOT_REACHED = {
     "training-not-reached": (
         "The source speaks of training, but no optimizer was made. If it trains later, that needs more memory.",
         "Run with --steps all, or shorten the evaluation that comes first.",
@@ -55,7 +52,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
             file=growth.file,
             line=growth.line,
         )
-    is_waiting = any(note.code in ("training-not-reached", "optimizer-not-reached") for note in attempt.all(Note))
+    is_waiting = any(note.what in ("training", "optimizer") for note in attempt.all(NotReached))
     if memory.fits is None and attempt.end and attempt.end.reason == "budget" and not is_waiting:
         yield Finding(
             code="memory-unsettled",
@@ -89,13 +86,18 @@ def recovery_findings(attempt: Attempt, positions: list[int]) -> Iterator[Findin
 
 
 def note_findings(attempt: Attempt) -> Iterator[Finding]:
-    for note in attempt.all(Note):
-        if note.code in _NOTES:
-            message, fix = _NOTES[note.code]
-            file, line = users_line(None if note.code.endswith("not-reached") else note.stack)
-            yield Finding(
-                code=note.code, severity="warning", message=message.format(note.detail), fix=fix, file=file, line=line
+    for kernel in attempt.all(UnseenKernel):
+        if kernel.kind == "opaque":
+            file, line = users_line(kernel.stack)
+            message = (
+                f"{kernel.name} is a custom kernel. Its outputs are counted, but not its arithmetic or any memory "
+                "that it takes inside."
             )
+            yield Finding(code="opaque-kernel", severity="warning", message=message, file=file, line=line)
+    for note in attempt.all(NotReached):
+        code = f"{note.what}-not-reached"
+        message, fix = _NOT_REACHED[code]
+        yield Finding(code=code, severity="warning", message=message.format(note.class_name), fix=fix)
     for settings in attempt.all(AllocatorSettings):
         if unmodelled := Settings.parse(settings.text).unmodelled:
             message = f"The allocator's model leaves out {', '.join(unmodelled)}, so reserved memory may differ."

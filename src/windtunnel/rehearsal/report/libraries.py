@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Memory
-from windtunnel.core.trace.entries import Note
+from windtunnel.core.trace.notes import PagedState, Simplification, SimplificationKind, UnseenKernel
 from windtunnel.core.trace.shared import users_line
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
@@ -16,7 +16,7 @@ _UNSEEN_KERNELS = {
     "extension-kernel": "Compiled extensions were given GPU tensors: {}. Memory counts what they allocate through "
     "torch, and nothing else. Time and cost leave out their own kernels, so are too low.",
 }
-_ASSUMPTIONS = {
+_ASSUMPTIONS: dict[SimplificationKind, str] = {
     "weights-not-downloaded": "Of the checkpoint on the Hub, only the header with its shapes was downloaded.",
     "weights-not-read": "A checkpoint's large weights were not read. Any result computed from them is made up.",
     "int8-no-outliers": "No activation is an outlier for LLM.int8(). Real ones add a narrow fp16 product to a layer.",
@@ -24,13 +24,12 @@ _ASSUMPTIONS = {
 
 
 def library_findings(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
-    notes: dict[str, list[Note]] = {}
-    for note in attempt.all(Note):
-        notes.setdefault(note.code, []).append(note)
-    yield from (_unseen_kernels(code, notes[code]) for code in _UNSEEN_KERNELS if code in notes)
-    if paged := notes.get("paged-state"):
-        yield _paged_state(sum(int(note.detail) for note in paged), memory)
-    if assumed := notes.get("flash-attn-assumed"):
+    for code in _UNSEEN_KERNELS:
+        if kernels := [kernel for kernel in attempt.all(UnseenKernel) if code == f"{kernel.kind}-kernel"]:
+            yield _unseen_kernels(code, kernels)
+    if paged := attempt.all(PagedState):
+        yield _paged_state(sum(state.size_bytes for state in paged), memory)
+    if assumed := [note for note in attempt.all(Simplification) if note.kind == "flash-attn-assumed"]:
         file, line = users_line(assumed[0].stack)
         yield Finding(
             code="flash-attn-assumed",
@@ -43,11 +42,11 @@ def library_findings(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
 
 
 def library_assumptions(attempt: Attempt) -> Iterator[str]:
-    return (_ASSUMPTIONS[note.code] for note in attempt.all(Note) if note.code in _ASSUMPTIONS)
+    return (_ASSUMPTIONS[note.kind] for note in attempt.all(Simplification) if note.kind in _ASSUMPTIONS)
 
 
-def _unseen_kernels(code: str, notes: list[Note]) -> Finding:
-    names = ", ".join(note.detail for note in notes[:_MOST_NAMED])
+def _unseen_kernels(code: str, notes: list[UnseenKernel]) -> Finding:
+    names = ", ".join(note.name for note in notes[:_MOST_NAMED])
     more = f" and {len(notes) - _MOST_NAMED} more" if len(notes) > _MOST_NAMED else ""
     message = f"{_UNSEEN_KERNELS[code].format(names + more)} Their Tensor Core use and determinism are unknown."
     file, line = users_line(notes[0].stack)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.world import Ranks, Traffic
-from windtunnel.core.trace.entries import Collective, Note, Outside
+from windtunnel.core.trace.entries import Collective, Outside
+from windtunnel.core.trace.notes import Simplification
 from windtunnel.core.trace.shared import users_line
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
@@ -58,17 +59,17 @@ def world_findings(attempt: Attempt, world: World, *, is_complete: bool) -> Iter
             "alone, and another may need more memory or time.",
             fix=f"Rehearse the first and the last stage at least: --rank 0 and --rank {world.gpus - 1}.",
         )
-    for note in attempt.all(Note):
-        if note.code == "message-not-received":
+    for note in attempt.all(Simplification):
+        if note.kind == "message-not-received":
             file, line = users_line(note.stack)
             message = "Another rank was to broadcast objects here, and its rehearsal did not. This rank kept its own."
-            yield Finding(code=note.code, severity="warning", message=message, file=file, line=line)
+            yield Finding(code="message-not-received", severity="warning", message=message, file=file, line=line)
 
 
 def world_assumptions(attempt: Attempt, world: World) -> Iterator[str]:
     if world.gpus > 1:
         yield f"The other ranks hold the same shapes and values as rank {world.rank}. --rank rehearses another."
-    if any(note.code == "host-optimizer-skipped" for note in attempt.all(Note)):
+    if any(note.kind == "host-optimizer-skipped" for note in attempt.all(Simplification)):
         yield "DeepSpeed's optimizer on the CPU was not run, and its time is not counted."
     if size_bytes := sum(each.size_bytes for each in attempt.all(Outside)):
         yield (

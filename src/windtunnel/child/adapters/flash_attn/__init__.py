@@ -18,6 +18,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+from ....core.trace.notes import Simplification
 from ...frames import is_users
 from ...gpu.gpu import VirtualGpu
 from ...patches import Function, wrap
@@ -52,7 +53,7 @@ def _choose(gpu: VirtualGpu, original: Function, /, *args: Any, is_asked: bool =
 
 def _supply(gpu: VirtualGpu) -> None:
     """Make it look installed from now on. transformers reads its metadata, and remembers the answer."""
-    gpu.note("flash-attn-assumed")
+    gpu.note(Simplification("flash-attn-assumed"))
     folder = Path(tempfile.mkdtemp(), f"flash_attn-{_VERSION}.dist-info")
     folder.mkdir()
     (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: flash_attn\nVersion: {_VERSION}\n")
@@ -102,7 +103,7 @@ class _Importer:
         is_padding = module.__name__.endswith("padding")
         vars(module).update(_functions_of(padding if is_padding else Interface(self._gpu)), __version__=_VERSION)
         if module.__name__ == "flash_attn":
-            self._gpu.note("flash-attn-assumed")
+            self._gpu.note(Simplification("flash-attn-assumed"))
 
     def _refuse(self, name: str) -> Any:
         if name.startswith("__"):

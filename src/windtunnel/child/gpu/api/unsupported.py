@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ....core.trace.notes import Simplification
 from ...imports import when_imported
 from ..backend import library, native
 from ..gpu import VirtualGpu
@@ -40,7 +41,7 @@ def install(gpu: VirtualGpu) -> None:
             _replace(path, _refusal(gpu, reason))
     for key, kind in (("NestedTensorPrivateUse1", "Nested"), ("QuantizedPrivateUse1", "Quantized")):
         library("_").fallback(_refusal(gpu, f"{kind} tensors on the GPU cannot be rehearsed."), key)
-    when_imported("transformers.integrations.hub_kernels", lambda _: gpu.note("hub-kernels-off"))
+    when_imported("transformers.integrations.hub_kernels", lambda _: gpu.note(Simplification("hub-kernels-off")))
     _refuse_tuning(gpu)
     _guard_pointers(gpu)
 

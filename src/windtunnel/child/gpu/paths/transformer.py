@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch.nn.functional import layer_norm, linear
 
+from ....core.trace.notes import Simplification
 from ..backend import aten, implement
 from ..gpu import VirtualGpu
 
 
 def install(gpu: VirtualGpu) -> None:
     def stays_padded(*_: Any) -> bool:
-        gpu.note("padding-kept")
+        gpu.note(Simplification("padding-kept"))
         return False
 
     implement("_native_multi_head_attention", _attention)
