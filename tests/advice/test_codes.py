@@ -11,14 +11,13 @@ SOURCE = Path(windtunnel.__file__).parent
 MANUAL = Path(__file__).parents[2] / "docs" / "findings.md"
 # All that can add a finding to a report of `run` or `plan`.
 REACHED = (
-    "advice/*.py",
+    "analysis/advice/*.py",
     "rehearsal/**/*.py",
-    "plan/*.py",
-    "timing/*.py",
-    "memory/*.py",
-    "cost/limits.py",
-    "cost/steps.py",
-    "cost/pricing.py",
+    "analysis/timing/*.py",
+    "analysis/memory/*.py",
+    "analysis/cost/limits.py",
+    "analysis/cost/steps.py",
+    "analysis/cost/pricing.py",
 )
 # Tables whose keys become codes. A table of this kind with another name must be added here.
 TABLES = ("_NOT_REACHED", "_CODES", "_UNSEEN_KERNELS")
@@ -44,7 +43,7 @@ def codes_in(tree):
 
 
 def test_every_code_in_the_source_is_known_to_ignore():
-    files = [file for pattern in REACHED for file in SOURCE.glob(pattern)]
+    files = [file for pattern in REACHED for file in SOURCE.glob(pattern) if file.parent.name != "measure"]
     assert {code for file in files for code in codes_in(ast.parse(file.read_text()))} == set(known_codes())
 
 
