@@ -10,11 +10,10 @@ from record import trace_of_job, traces_of
 
 from windtunnel.analysis.timing import estimate_time
 from windtunnel.analysis.timing.card import Card
-from windtunnel.analysis.timing.timeline import Scale, mean_step_seconds
-from windtunnel.analysis.timing.work import price_steps
+from windtunnel.analysis.timing.timeline import Scale, mean_step_seconds, price_steps
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.hardware.links import Interconnect
-from windtunnel.core.results.time import Time
+from windtunnel.core.results.run import Time
 from windtunnel.core.trace.entries import Entry, StepEnds
 from windtunnel.core.trace.steps import find_steps
 

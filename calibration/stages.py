@@ -10,8 +10,7 @@ from jobs import job_observations
 from observations import Observation
 from solver import Problem, Tree, gpu_named
 
-from windtunnel.analysis.timing.card import Card
-from windtunnel.analysis.timing.precision import Precision
+from windtunnel.analysis.timing.card import Card, Precision
 from windtunnel.core.hardware import Gpu, all_gpus
 
 _UNITS = {"tensor": Precision("tensor-cores", "fp16"), "fp32": Precision("cuda-cores", "fp32")}

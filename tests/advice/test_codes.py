@@ -15,8 +15,7 @@ REACHED = (
     "rehearsal/**/*.py",
     "analysis/timing/*.py",
     "analysis/memory/*.py",
-    "analysis/cost/limits.py",
-    "analysis/cost/steps.py",
+    "analysis/cost/bill.py",
     "analysis/cost/pricing.py",
 )
 # Tables whose keys become codes. A table of this kind with another name must be added here.

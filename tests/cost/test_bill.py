@@ -9,13 +9,11 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from windtunnel.analysis.cost import Terms, WholeLength, cost_of_steps
-from windtunnel.analysis.cost.bill import make_bill
+from windtunnel.analysis.cost.bill import best_interval_seconds, expected_seconds, make_bill
 from windtunnel.analysis.cost.pricing import PriceBook
-from windtunnel.analysis.cost.reading import read_failures
-from windtunnel.analysis.cost.restarts import best_interval_seconds, expected_seconds
-from windtunnel.analysis.cost.terms import Charge, Delay, Extras
+from windtunnel.analysis.cost.terms import Charge, Delay, Extras, read_failures
 from windtunnel.core.hardware import find_gpu
-from windtunnel.core.results.time import Time
+from windtunnel.core.results.run import Time
 
 HOUR = 3600
 

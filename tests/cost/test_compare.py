@@ -10,7 +10,7 @@ from pytest import approx
 from windtunnel.analysis.cost import Length, Terms
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.results.common import Status
-from windtunnel.core.results.fit import Fit
+from windtunnel.core.results.run import Fit
 from windtunnel.core.trace.entries import Alloc, Fact
 from windtunnel.core.trace.shared import Frame
 from windtunnel.rehearsal import OLDEST_TORCH, Setup

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 from windtunnel.analysis.cost import Length
-from windtunnel.core.results.time import Time
+from windtunnel.core.results.run import Time
 from windtunnel.core.trace.entries import Collective, End, StepEnds
 from windtunnel.core.trace.length import Batch, PlannedSteps, Schedule
 from windtunnel.core.trace.shared import Context, Group

@@ -6,10 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from windtunnel.analysis.cost.live import fetch_offers
-from windtunnel.analysis.cost.pricing import PriceBook
+from windtunnel.analysis.cost.pricing import PriceBook, fetch_offers
 from windtunnel.core.hardware import all_gpus, find_gpu
-from windtunnel.core.hardware.prices import Offer, listed_offers
+from windtunnel.core.hardware.catalog import Offer, listed_offers
 
 
 def test_the_table_names_known_cards_once_for_each_provider():

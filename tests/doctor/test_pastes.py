@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from windtunnel.core.errors import InputError
-from windtunnel.diagnose.doctor.diagnosis import report_on
-from windtunnel.diagnose.doctor.inference import fill_in
+from windtunnel.diagnose.doctor.diagnosis import fill_in, report_on
 from windtunnel.diagnose.doctor.paste import read_paste
-from windtunnel.diagnose.doctor.planned import Choices, apply_choices
+from windtunnel.diagnose.doctor.planned import StackChoices, apply_choices
 
 PREFIXES = [
     "> ",
@@ -49,7 +48,7 @@ def diagnose(text):
     except InputError:
         return None
     fill_in(stack)
-    return report_on(apply_choices(stack, Choices()))
+    return report_on(apply_choices(stack, StackChoices()))
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 
 from windtunnel.core.hardware import all_gpus
 from windtunnel.diagnose.doctor import tables
-from windtunnel.diagnose.doctor.architecture import device_named
+from windtunnel.diagnose.doctor.wheels import device_named
 
 INDEX = "https://download.pytorch.org/whl"
 

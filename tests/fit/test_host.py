@@ -12,7 +12,7 @@ from windtunnel.core.trace.host import HostUse, Saved, TrainingState
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.host import assess_host
 from windtunnel.rehearsal.world import make_world
-from windtunnel.render.host import describe_host
+from windtunnel.render.run import describe_host
 from windtunnel.runtime import ChildRun
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -20,7 +20,7 @@ from windtunnel.rehearsal.fit.findings import fit_findings
 from windtunnel.rehearsal.fit.largest import Search, find_largest_fit
 from windtunnel.rehearsal.full_card import positions_with
 from windtunnel.rehearsal.rehearse import Rehearsed
-from windtunnel.render.fit import show_fit
+from windtunnel.render.run import show_fit
 from windtunnel.render.terminal import make_console
 from windtunnel.runtime import ChildRun, Interpreter, Job
 

@@ -10,9 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from windtunnel.core.errors import InputError
-from windtunnel.diagnose.oom import clues
-from windtunnel.diagnose.oom.log import find_failures
-from windtunnel.diagnose.oom.wordings import all_wordings
+from windtunnel.diagnose.oom import log
+from windtunnel.diagnose.oom.log import all_wordings, find_failures
 
 PYTORCH = (
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1024.00 MiB. GPU 0 has a total capacity of 23.65 "
@@ -82,7 +81,7 @@ def test_where_the_blocks_end_makes_no_difference(block_characters, filler_lines
     text = "step 1 loss 2.5\n" * filler_lines + textwrap.fill(PYTORCH, 30) + "\n" + TENSORFLOW
     expected = read(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clues, "_BLOCK_CHARACTERS", block_characters)
+        patch.setattr(log, "_BLOCK_CHARACTERS", block_characters)
         assert read(text) == expected
     assert len(expected) == 2
 

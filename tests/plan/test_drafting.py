@@ -189,7 +189,7 @@ def test_a_models_address_gives_its_id(monkeypatch, end):
 def test_a_lookup_that_hangs_is_ended(monkeypatch, tmp_path):
     (tmp_path / "timm.py").write_text("import time; time.sleep(60)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr("windtunnel.rehearsal.plan.lookup._MOST_SECONDS", 0.3)
+    monkeypatch.setattr("windtunnel.rehearsal.plan.lookup._MAX_SECONDS", 0.3)
     with pytest.raises(InputError, match="did not look the model up"):
         find_model("resnet50", PYTHON)
 

@@ -7,9 +7,9 @@ import pytest
 
 from windtunnel.analysis.timing import predict_spans
 from windtunnel.core.hardware import find_gpu
-from windtunnel.core.results.time import Time
+from windtunnel.core.results.run import Time
 from windtunnel.core.trace.entries import LoaderWait, Sync
-from windtunnel.render.time import describe_time
+from windtunnel.render.run import describe_time
 from windtunnel.render.timeline import timeline_file
 
 

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from windtunnel.api.keywords import PathLike, as_path, command, listed
 from windtunnel.api.options import DoctorOptions, GpusOptions, OomOptions
 from windtunnel.core.errors import InputError
-from windtunnel.core.hardware.choice import named_gpu
+from windtunnel.core.hardware.catalog import named_gpu
 from windtunnel.core.hardware.report import describe_gpus
 from windtunnel.core.results.doctor import DoctorReport
 from windtunnel.core.results.gpus import GpusReport
@@ -28,15 +28,15 @@ _MAX_PROBE_SECONDS = 86_400
 def check_stack(file: PathLike | None = None, **options: Unpack[DoctorOptions]) -> DoctorReport:
     """Check this machine's CUDA stack, a pasted one or a planned one: `check_stack(gpu="h100", driver=535)`."""
     from windtunnel.diagnose.doctor.diagnosis import diagnose
-    from windtunnel.diagnose.doctor.planned import Choices
+    from windtunnel.diagnose.doctor.planned import StackChoices
 
     given = dict(options)
-    choices = Choices(**{name: str(given[name]) for name in vars(Choices()) if name in given})
+    choices = StackChoices(**{name: str(given[name]) for name in vars(StackChoices()) if name in given})
     seconds = read_option("--time-limit", options.get("time_limit", "2m"), parse_seconds)
     if not seconds:
         raise InputError("--time-limit must be above zero.")
     path = as_path(file)
-    with reading(path, "Checking this machine" if path is None and choices == Choices() else "Reading"):
+    with reading(path, "Checking this machine" if path is None and choices == StackChoices() else "Reading"):
         return diagnose(path, choices, as_path(options.get("python")), min(seconds, _MAX_PROBE_SECONDS))
 
 

@@ -5,17 +5,23 @@ from functools import partial
 from msgspec.structs import asdict
 from typing_extensions import Unpack
 
-from windtunnel.analysis.cost.estimate import estimate
-from windtunnel.analysis.cost.live import fetch_offers
-from windtunnel.analysis.cost.pricing import OFFERS_CURRENCY, PriceBook
-from windtunnel.analysis.cost.question import ask
-from windtunnel.analysis.cost.reading import MoneyReader, parse_delay, parse_discount, parse_peak, read_failures
-from windtunnel.analysis.cost.terms import Extras, Length, Terms
+from windtunnel.analysis.cost.estimate import ask, estimate
+from windtunnel.analysis.cost.pricing import OFFERS_CURRENCY, PriceBook, fetch_offers
+from windtunnel.analysis.cost.terms import (
+    Extras,
+    Length,
+    MoneyReader,
+    Terms,
+    parse_delay,
+    parse_discount,
+    parse_peak,
+    read_failures,
+)
 from windtunnel.api.keywords import as_path, command, describe_call, listed
 from windtunnel.api.options import CostOptions, MoneyOptions
 from windtunnel.api.reports import CostResult, make_page, output_file, write_files
 from windtunnel.core.errors import InputError
-from windtunnel.core.hardware.choice import named_gpu
+from windtunnel.core.hardware.catalog import named_gpu
 from windtunnel.core.units.counts import parse_count, parse_flops, parse_share, parse_span, read_option
 
 

@@ -8,8 +8,7 @@ from msgspec.structs import asdict, replace
 from typing_extensions import Unpack
 
 from windtunnel.analysis.cost import Length
-from windtunnel.analysis.memory.profile import profile_step
-from windtunnel.analysis.memory.snapshot import make_snapshot
+from windtunnel.analysis.memory.assess import make_snapshot, profile_step
 from windtunnel.analysis.timing import predict_spans
 from windtunnel.api.keywords import PathLike, as_path, command, describe_call, listed
 from windtunnel.api.options import MeasureOptions, ModelOptions, PlanOptions, RehearsalOptions, RunOptions
@@ -18,7 +17,7 @@ from windtunnel.api.reports import Launch, PlanResult, RunResult, make_page, out
 from windtunnel.api.running import command_words, read_limits, read_sandbox
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import find_gpu
-from windtunnel.core.hardware.choice import DEFAULT_GPU, named_gpu
+from windtunnel.core.hardware.catalog import DEFAULT_GPU, named_gpu
 from windtunnel.core.hardware.links import parse_interconnect
 from windtunnel.core.results.measure import MeasureReport
 from windtunnel.core.results.run import RunReport

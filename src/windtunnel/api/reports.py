@@ -12,8 +12,7 @@ from windtunnel.api.keywords import PathLike, as_path
 from windtunnel.core.errors import InputError, WriteError
 from windtunnel.core.results.common import Report
 from windtunnel.core.results.cost import CostReport
-from windtunnel.core.results.plan import PlanReport
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import PlanReport, RunReport
 from windtunnel.render.files import check_output_path, write_whole
 
 _log = logging.getLogger(__name__)

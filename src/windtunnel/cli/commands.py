@@ -19,8 +19,7 @@ from windtunnel.cli import next_steps
 from windtunnel.cli.command_line import CommandLine
 from windtunnel.core.errors import InputError, WriteError
 from windtunnel.core.results.common import Report, Status
-from windtunnel.core.results.plan import PlanReport
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import PlanReport, RunReport
 from windtunnel.render.json import report_as_json
 from windtunnel.render.terminal import NextStep, make_console, print_error, print_next, writing_to
 
@@ -225,8 +224,7 @@ def gpus(
 
 def _show_rehearsal(console: Console, report: RunReport, options: declared.RehearsalOptions) -> None:
     from windtunnel.render.compare import show_comparison
-    from windtunnel.render.plan import show_plan
-    from windtunnel.render.run import show_run
+    from windtunnel.render.run import show_plan, show_run
 
     if isinstance(report, PlanReport):
         show_plan(console, report)

@@ -17,9 +17,8 @@ from windtunnel.core.results.doctor import DoctorReport
 from windtunnel.core.results.gpus import GpusReport
 from windtunnel.core.results.measure import MeasureReport
 from windtunnel.core.results.oom import ExplainedFailure, OomReport
-from windtunnel.core.results.plan import PlanReport
 from windtunnel.core.results.repro import ReproReport
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import PlanReport, RunReport
 from windtunnel.core.results.seeds import SeedsReport
 from windtunnel.render.terminal import NextStep
 

@@ -7,7 +7,7 @@ from math import ceil
 from statistics import median
 
 from windtunnel.analysis.cost import Length, WholeLength
-from windtunnel.core.results.time import Time
+from windtunnel.core.results.run import Time
 from windtunnel.core.trace.entries import Entry, StepEnds
 from windtunnel.core.trace.growth import HORIZON_STEPS
 from windtunnel.core.trace.length import Batch, PlannedSteps, Schedule

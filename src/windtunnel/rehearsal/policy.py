@@ -17,7 +17,7 @@ from windtunnel.rehearsal.names import split_names, suggest
 
 _FAILING = {"never": (), "error": ("error",), "warning": ("error", "warning")}
 _KEYS = ("gpu", "fail-on", "ignore")
-_MOST_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _find_defaults(script: Path | None) -> Policy:
 
 def _read_table(file: Path) -> Any:
     try:
-        text = read_text(file, _MOST_BYTES)
+        text = read_text(file, _MAX_BYTES)
     except InputError:  # Absent, or in a folder above that is not the user's to read.
         return None
     if "windtunnel" not in text:  # Another tool's broken file is not ours to refuse.

@@ -2,14 +2,14 @@
 
 from typing import Protocol
 
-from windtunnel.core.results.fit import Trial
+from windtunnel.core.results.run import FitTrial
 
 
 class Progress(Protocol):
     def begin(self, what: str, *, is_silent: bool = True) -> None:
         """A rehearsal starts. `what` follows "Rehearsing", and `is_silent` is whether the script's output is hidden."""
 
-    def tried(self, option: str, trial: Trial) -> None:
+    def tried(self, option: str, trial: FitTrial) -> None:
         """One rehearsal of a search has ended."""
 
 
@@ -17,7 +17,7 @@ class _Silent:
     def begin(self, what: str, *, is_silent: bool = True) -> None:
         pass
 
-    def tried(self, option: str, trial: Trial) -> None:
+    def tried(self, option: str, trial: FitTrial) -> None:
         pass
 
 

@@ -9,13 +9,11 @@ from rich.text import Text
 
 from windtunnel.analysis.cost.pricing import describe_price
 from windtunnel.core.results.common import Status
-from windtunnel.core.results.compare import Candidate, comparison_status
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import Candidate, RunReport, comparison_status
 from windtunnel.core.units.money import format_money
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.cost import print_bill
-from windtunnel.render.rough import money_range, rough_time, time_range
-from windtunnel.render.terminal import labelled, plain, print_findings, under
+from windtunnel.render.terminal import labelled, money_range, plain, print_findings, rough_time, time_range, under
 
 _TOP_FINDINGS, _ERROR_CHARACTERS = 3, 200
 _IN_THE_TABLE = ("out-of-memory", "narrow-margin", "over-deadline", "over-budget", "near-limit")

@@ -6,12 +6,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.core.results.cost import Cost, CostReport, Line, Scenario
+from windtunnel.core.results.cost import BillLine, Cost, CostReport, Scenario
 from windtunnel.core.units.counts import format_count, format_share
 from windtunnel.core.units.money import format_money
 from windtunnel.core.units.numbers import format_seconds
-from windtunnel.render.rough import money_range, time_range
-from windtunnel.render.terminal import labelled, plain, print_findings, under
+from windtunnel.render.terminal import labelled, money_range, plain, print_findings, time_range, under
 
 
 def show_cost(console: Console, report: CostReport) -> None:
@@ -42,7 +41,7 @@ def cost_rows(cost: Cost) -> Iterator[tuple[str, Text]]:
         yield "  Cost", plain(f"about {format_money(cost.per_thousand_steps, currency, 2)} a thousand steps{rate}")
 
 
-def print_bill(console: Console, lines: Sequence[Line], currency: str | None, digits: int = 4) -> None:
+def print_bill(console: Console, lines: Sequence[BillLine], currency: str | None, digits: int = 4) -> None:
     """Nothing where training is the only line."""
     if len(lines) < 2:
         return

@@ -6,9 +6,8 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
-from windtunnel.core.results.doctor import DoctorReport, Offer, Plan, StackSummary, Upgrade
-from windtunnel.render.columns import print_commands, print_with_commands
-from windtunnel.render.terminal import plain
+from windtunnel.core.results.doctor import DoctorReport, Feature, InstallPlan, StackSummary, Upgrade
+from windtunnel.render.terminal import plain, print_commands, print_with_commands
 
 _VERDICTS = {
     "works": ("This stack works: the probes ran on the GPU.", "bold green"),
@@ -45,7 +44,7 @@ def show_doctor(console: Console, report: DoctorReport) -> None:
     console.print(f"\nTables as of {report.tables_as_of}.", style="dim")
 
 
-def _show_plan(console: Console, plan: Plan) -> None:
+def _show_plan(console: Console, plan: InstallPlan) -> None:
     console.print(f"\nInstall torch {plan.torch} for CUDA {plan.cuda}{_needs(plan.oldest_driver, plan.python_range)}:")
     print_commands(console, plan.install.split("\n"))
     if plan.toolkit_needed:
@@ -123,7 +122,7 @@ def _card(name: str, capability: tuple[int, int] | None, count: int) -> str:
     return f"{f'{count} x ' if count > 1 else ''}{name}{'' if name.startswith('sm_') else f' ({architecture})'}"
 
 
-def _answer(offer: Offer) -> str:
+def _answer(offer: Feature) -> str:
     return f"{_ANSWERS[offer.available]}: {offer.reason}" if offer.reason else _ANSWERS[offer.available]
 
 

@@ -6,8 +6,7 @@ from rich.table import Table
 from windtunnel.core.hardware import PRECISIONS, Gpu
 from windtunnel.core.results.gpus import GpusReport, MigLayout, MigSlice
 from windtunnel.core.units.numbers import GIB
-from windtunnel.render.columns import print_commands, print_table, print_with_commands
-from windtunnel.render.terminal import plain
+from windtunnel.render.terminal import plain, print_commands, print_table, print_with_commands
 
 _LISTED_PRECISIONS = [precision for precision in PRECISIONS if precision != "fp64_tensor"]
 _UNKNOWN = "?"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from windtunnel.core.results.fit import Trial
+from windtunnel.core.results.run import FitTrial
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.terminal import make_console, plain
 
@@ -68,7 +68,7 @@ class RehearsalProgress(contextlib.ExitStack):
         else:
             tell(f"Rehearsing {what}")
 
-    def tried(self, option: str, trial: Trial) -> None:
+    def tried(self, option: str, trial: FitTrial) -> None:
         self.close()
         line = plain(f"{option} at {trial.value:,}: ").append(*_OUTCOMES[trial.outcome])
         if trial.needed_bytes:

@@ -5,19 +5,229 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.run import Memory, RunReport
+from windtunnel.core.results.run import Fit, Host, Memory, Plan, PlanReport, Ranks, RunReport, Time, TimeShare, Traffic
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.render.advice import show_judgement, show_kernels, show_tried
 from windtunnel.render.cost import cost_rows, print_bill
-from windtunnel.render.fit import show_fit
 from windtunnel.render.guard import describe_guard
-from windtunnel.render.host import describe_host
-from windtunnel.render.terminal import figures_table, labelled, place, plain, print_findings, under
-from windtunnel.render.time import describe_time, show_time
-from windtunnel.render.world import describe_ranks
+from windtunnel.render.terminal import (
+    figures_table,
+    labelled,
+    place,
+    plain,
+    print_findings,
+    rough_time,
+    time_range,
+    two_digits,
+    under,
+)
+
+_TOP_SHARES = 3
+_BOUNDS = {
+    "arithmetic": "matrix products",
+    "memory": "memory traffic",
+    "host": "the host's launches",
+    "communication": "communication",
+    "copies": "copies to and from the host",
+}
+
+
+def describe_time(time: Time) -> list[Text]:
+    """For the summary on the first screen."""
+    if time.step_seconds is None or time.step_seconds_range is None:
+        return [plain(f"unknown: {time.unknown_because}")]
+    bound = f", mostly {_BOUNDS[time.bound]}" if time.bound else ""
+    lines = [plain(f"about {rough_time(time.step_seconds)} a step ({time_range(time.step_seconds_range)}){bound}")]
+    if rates := _describe_rates(time):
+        lines.append(plain(rates))
+    if time.unknown_kernels:
+        first, *more = time.unknown_kernels
+        others = f" and {len(more)} more" if more else ""
+        lines.append(plain(f"or much longer: the time of {first}{others} is unknown", "yellow"))
+    if time.starved_step_seconds:
+        starved = rough_time(time.starved_step_seconds)
+        lines.append(plain(f"{starved} with data loading as slow as on this machine", "yellow"))
+    return lines
+
+
+def show_time(console: Console, time: Time, *, detail: bool) -> None:
+    """Where the step goes. Every percentage is of the whole step."""
+    if not time.step_seconds or not time.parts:
+        return
+    parts, top = time.parts, None if detail else _TOP_SHARES
+    waits = [
+        ("waiting for the host", parts.host_seconds),
+        ("waiting for communication", parts.communication_seconds),
+        ("waiting for copies", parts.copies_seconds),
+    ]
+    kinds = [(share.name, share.seconds) for share in time.by_family] + waits
+    tables = {
+        "Where a step's time goes": sorted(kinds, key=lambda row: -row[1]),
+        "Kernel time by module": _time_rows(time.by_module),
+    }
+    if detail:
+        tables["Kernel time by phase"] = _time_rows(time.by_phase)
+    for title, rows in tables.items():
+        console.print(Text(title, "bold"))
+        console.print(_table(rows[:top], time.step_seconds))
+    console.print()
+
+
+def _time_rows(shares: list[TimeShare]) -> list[tuple[str, float]]:
+    return [(share.name or "(outside any module)", share.seconds) for share in shares]
+
+
+def _table(rows: list[tuple[str, float]], step_seconds: float) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(justify="right", width=10, no_wrap=True)
+    table.add_column(justify="right", width=4, no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, seconds in rows:
+        if seconds / step_seconds >= 0.005:
+            table.add_row(rough_time(seconds), f"{seconds / step_seconds:.0%}", plain(name))
+    return table
+
+
+def _describe_rates(time: Time) -> str:
+    rates = [(time.tokens_per_second, "tokens"), (time.samples_per_second, "samples")]
+    words = [f"{two_digits(rate):,.12g} {unit}/s a GPU" for rate, unit in rates if rate][:1]
+    if time.mfu is not None:
+        words.append(f"MFU {'under 1%' if time.mfu < 0.01 else f'{time.mfu:.0%}'} of the {time.mfu_precision} peak")
+    return ", ".join(words)
+
+
+_DOCKERS_SHARED_BYTES = 64 << 20
+_PARTS = {
+    "process_bytes": "Python and data",
+    "weights_bytes": "weights and offloaded state",
+    "pinned_bytes": "pinned",
+    "workers_bytes": "loader workers",
+    "shared_bytes": "shared",
+}
+
+
+def describe_host(host: Host, *, detail: bool = False) -> str:
+    facts = [f"over {_about(host.memory_bytes)} of RAM" + (" a machine" if host.ranks_per_machine > 1 else "")]
+    if host.running_memory_bytes and host.memory_bytes > 1.5 * host.running_memory_bytes:
+        facts[0] += f" ({_about(host.running_memory_bytes)} once started)"
+    if host.checkpoint_bytes:
+        facts.append(f"{_about(host.checkpoint_bytes)} of disk a checkpoint")
+    lines = [", ".join(facts)]
+    if host.shared_memory_bytes > _DOCKERS_SHARED_BYTES:
+        size_gib = 2 * host.shared_memory_bytes // (1 << 30) + 1
+        lines.append(f"{_about(host.shared_memory_bytes)} of it shared: give Docker --shm-size={size_gib}g")
+    return "\n".join([*lines, *(_details(host) if detail else ())])
+
+
+def _details(host: Host) -> list[str]:
+    parts = ", ".join(f"{_about(size)} {_PARTS[name]}" for name, size in asdict(host.by_part).items() if size)
+    lines = [f"at the peak{' of each rank' * (host.ranks_per_machine > 1)}: {parts}; CUDA's libraries add to that"]
+    if host.checkpoint_basis == "state":
+        frozen = (
+            f", without {_about(host.frozen_weights_bytes)} that is not trained" if host.frozen_weights_bytes else ""
+        )
+        lines.append(f"no save was seen, so a checkpoint is the trained weights and the optimizer's state{frozen}")
+    return lines
+
+
+def _about(size_bytes: int) -> str:
+    number, _, unit = format_bytes(size_bytes).partition(" ")
+    return f"{float(f'{float(number):.2g}'):g} {unit}"
+
+
+_TOP_KINDS = 3
+
+
+def describe_ranks(ranks: Ranks, gpu_count: int) -> str:
+    nodes = gpu_count // ranks.gpus_per_node
+    where = "one node" if nodes == 1 else f"{nodes:,} nodes of {ranks.gpus_per_node}"
+    shown = ranks.collectives[:_TOP_KINDS]
+    lines = [f"rank {ranks.rank} of {gpu_count:,}, on {where}{'. In a step:' if shown else ''}"]
+    return "\n".join(lines + [_describe_traffic(each, gpu_count) for each in shown])
+
+
+def _describe_traffic(traffic: Traffic, gpu_count: int) -> str:
+    is_pairwise = traffic.operation in ("send", "recv")
+    among = "" if is_pairwise or traffic.group_size == gpu_count else f", among {traffic.group_size:,} ranks"
+    backend = "" if traffic.backend == "nccl" else f", by {traffic.backend}"
+    return f"{traffic.count:,} {traffic.operation}, {format_bytes(traffic.size_bytes)} in all{among}{backend}"
+
+
+def show_fit(console: Console, fit: Fit, gpu: str) -> None:
+    console.print(_headline(fit, gpu))
+    if rows := list(_fit_rows(fit)):
+        console.print(labelled(rows))
+    console.print()
+    console.print(plain(f"With {fit.option} at {fit.reported_value:,}:", "dim"))
+
+
+def _fit_rows(fit: Fit) -> Iterator[tuple[str, str]]:
+    if fit.recommended:
+        yield "  Take", _describe_recommended(fit)
+    elif fit.largest:
+        yield "  Take", "care: no value was found that leaves a tenth of the card free"
+    if fit.fixed_bytes is not None and fit.bytes_per_sample is not None:
+        fixed, each = format_bytes(fit.fixed_bytes), format_bytes(fit.bytes_per_sample)
+        yield "  Memory", f"{fixed} fixed + {each} a sample, before the allocator's slack"
+    if fit.projected:
+        yield "", f"at that rate the card is full near {two_digits(fit.projected):,.0f} (not rehearsed)"
+
+
+def _headline(fit: Fit, gpu: str) -> Text:
+    option, largest = fit.option, fit.largest
+    if largest is None:
+        text = {
+            "memory": f"No {option} fits on {gpu}, not even 1.",
+            "no-effect": f"No largest {option}: it does not change memory.",
+            "levels-off": f"No largest {option} on {gpu}: memory stops growing before the card is full.",
+        }.get(fit.limited_by, f"No {option} is sure to fit on {gpu}.")
+        return plain(text, "bold red" if fit.limited_by in ("memory", "no-effect") else "bold yellow")
+    if fit.limited_by == "upper-bound":
+        return plain(f"{option} fits on {gpu} at its upper bound, {largest:,}.", "bold green")
+    if fit.limited_by == "failure":
+        return plain(f"The largest {option} seen to fit on {gpu} is {largest:,}.", "bold yellow")
+    beyond = "runs out of memory" if fit.limited_by == "memory" else "may, as memory grows, run out later"
+    return plain(f"The largest {option} on {gpu} is {largest:,}: {largest + 1:,} {beyond}.", "bold green")
+
+
+def _describe_recommended(fit: Fit) -> str:
+    needed = next(trial.needed_bytes for trial in fit.trials if trial.value == fit.recommended)
+    return f"{fit.recommended:,}, which needs {format_bytes(needed or 0)} and leaves a tenth of the card or more free"
+
+
+_SHARDINGS = {"ddp": "DDP", "zero2": "FSDP without resharding (ZeRO-2)", "fsdp": "FSDP", "hybrid": "FSDP in each node"}
+
+
+def show_plan(console: Console, report: PlanReport) -> None:
+    plan = report.plan
+    job = {"lora": "LoRA fine-tuning", "qlora": "QLoRA fine-tuning", None: "Training"}[plan.adapter]
+    console.print(plain(f"{'Inference' if plan.inference else job} of {plan.model} ({plan.task})", "bold"))
+    size = f"{plan.seq:,} tokens" if plan.seq else f"{plan.image_size} pixels square"
+    parts = [
+        size if report.compare and report.fit else f"batches of {plan.batch_size:,} at {size}",
+        plan.accumulate > 1 and f"{plan.accumulate} batches a step",
+        _describe_precision(plan),
+        plan.adapter and f"rank {plan.lora_rank} on {', '.join(plan.lora_targets or ['all linear layers'])}",
+        plan.optimizer,
+        plan.checkpointing and "activation checkpointing",
+        plan.sharding and _SHARDINGS[plan.sharding],
+        plan.attention and f"{plan.attention} attention",
+        plan.compile and "compiled",
+    ]
+    console.print(labelled([("  Job", "; ".join(part for part in parts if part))]))
+
+
+def _describe_precision(plan: Plan) -> str:
+    half, _, kind = plan.precision.partition("-")
+    half = "bf16 (fp16 before Ampere)" if half == "auto" else half
+    if plan.adapter == "qlora":
+        return f"4-bit weights, computing in {half}"
+    return {"mixed": f"fp32 weights, computing in {half}", "true": f"weights in {half}"}.get(kind, half)
+
 
 _TOP_FINDINGS, _TOP_HOLDERS, _BAR_WIDTH = 5, 3, 24
 _STEP_KINDS = {"optimizer": "optimizer step", "backward": "backward pass", "forward": "forward pass"}

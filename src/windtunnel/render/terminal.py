@@ -8,14 +8,71 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
+from msgspec.structs import replace
 from rich.console import Console
 from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 from windtunnel.core.errors import InputError
-from windtunnel.core.results.common import Finding
-from windtunnel.render.gain import describe_gain
+from windtunnel.core.results.common import Finding, Gain
+from windtunnel.core.units.money import format_money
+from windtunnel.core.units.numbers import format_bytes, format_seconds
+
+_MIN_SHARE, _MIN_BYTES = 0.005, 1 << 20
+
+
+def describe_gain(gain: Gain) -> str | None:
+    """None where nothing is known of it."""
+    if gain.step_share is None and gain.memory_bytes is None and gain.cost_share is None:
+        return None
+    parts = [*_time_and_money(gain)]
+    if gain.memory_bytes and abs(gain.memory_bytes) >= _MIN_BYTES:
+        parts.append(f"{format_bytes(abs(gain.memory_bytes))} {'less' if gain.memory_bytes > 0 else 'more'} memory")
+    check = f"; check with --try {gain.change}" if gain.change and parts else ""
+    return f"{', '.join(parts) or 'next to nothing'} ({'rehearsed' if gain.is_rehearsed else f'estimate{check}'})"
+
+
+def _time_and_money(gain: Gain) -> list[str]:
+    parts = []
+    if gain.step_share and gain.step_seconds and abs(gain.step_share) >= _MIN_SHARE:
+        seconds = format_seconds(abs(gain.step_seconds))
+        parts.append(f"{abs(gain.step_share):.0%} {'less' if gain.step_share > 0 else 'more'} time ({seconds} a step)")
+    elif gain.cost_share and gain.step_share is None:
+        parts.append(f"{gain.cost_share:.0%} of the cost")
+    if parts and gain.currency and (gain.total_cost or 0) >= 0.01:
+        parts.append(f"{format_money(gain.total_cost or 0, gain.currency, 2)} in all")
+    elif parts and gain.currency and (gain.cost_per_thousand_steps or 0) >= 0.01:
+        parts.append(f"{format_money(gain.cost_per_thousand_steps or 0, gain.currency, 2)} per 1,000 steps")
+    return parts
+
+
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def rough_time(seconds: float) -> str:
+    return " ".join(_number_and_unit(seconds))
+
+
+def time_range(seconds: tuple[float, float]) -> str:
+    """With the unit once where both ends share it."""
+    (low, low_unit), (high, unit) = map(_number_and_unit, seconds)
+    if (low, low_unit) == (high, unit):
+        return f"{high} {unit}"
+    return f"{low} to {high} {unit}" if low_unit == unit else f"{low} {low_unit} to {high} {unit}"
+
+
+def money_range(amounts: tuple[float, float], currency: str) -> str:
+    return " to ".join(dict.fromkeys(format_money(each, currency, 2) for each in amounts))
+
+
+def _number_and_unit(seconds: float) -> tuple[str, str]:
+    # Rounded before the unit is chosen where the units are decimal, so that 999 ms becomes 1.0 s.
+    number, unit = format_seconds(two_digits(seconds) if seconds < 100 else seconds).split()
+    value = two_digits(float(number.replace(",", "")))
+    return f"{value:,.{int(value < 10)}f}", unit
+
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 _NEXT_INDENT = " " * 9
@@ -128,3 +185,38 @@ def print_next(console: Console, steps: Sequence[NextStep]) -> None:
         label = Text("Next".ljust(len(_NEXT_INDENT)), "bold") if position == 0 else Text(_NEXT_INDENT)
         console.print(label + plain(f"{step.purpose}:"), soft_wrap=True)
         console.print(plain(f"{_NEXT_INDENT}  windtunnel {shlex.join(step.words)}", "cyan"), soft_wrap=True)
+
+
+_FIX_INDENT = 8
+
+
+def print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], gap: int = 2) -> None:
+    """Columns that do not fit go on in a block below. The first, and a heading after `<`, is set flush left."""
+    columns: list[list[str]] = []
+    for heading, *cells in zip(headings, *rows, strict=True):
+        justify = str.ljust if heading.startswith("<") or not columns else str.rjust
+        cells = [heading.removeprefix("<"), *cells]
+        width = max(map(len, cells))
+        columns.append([justify(cell, width) for cell in cells])
+    first, *others = columns
+    blocks = [first]
+    for column in others:
+        if blocks[-1] != first and len(blocks[-1][0]) + gap + len(column[0]) > console.width:
+            blocks.append(first)
+        blocks[-1] = [line + " " * gap + cell for line, cell in zip(blocks[-1], column, strict=True)]
+    for position, (heading, *lines) in enumerate(blocks):
+        console.print(plain("\n" * bool(position) + heading, "bold"), soft_wrap=True)
+        console.print(plain("\n".join(lines)), soft_wrap=True)
+
+
+def print_commands(console: Console, commands: Iterable[str], indent: int = 2) -> None:
+    for command in commands:
+        console.print(plain(" " * indent + command, "cyan"), soft_wrap=True)
+
+
+def print_with_commands(console: Console, finding: Finding) -> None:
+    """A finding whose fix is one line of advice, and then commands."""
+    advice, *commands = (finding.fix or "").split("\n")
+    console.print()
+    print_findings(console, [replace(finding, fix=advice)])
+    print_commands(console, commands, _FIX_INDENT)

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from windtunnel.core.results.time import Span
+from windtunnel.core.results.run import Span
 
 _FORMAT = 1
 _PROCESS = 1

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.timing import kernel_precision
-from windtunnel.analysis.timing.precision import is_depthwise, operand_dtype, product_precision
+from windtunnel.analysis.timing.card import is_depthwise, operand_dtype, product_precision
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.results.advice import Arithmetic, Reason, TensorCores
 from windtunnel.core.trace.entries import Launch

@@ -19,7 +19,7 @@ from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Kernel, TensorSpec
 
-_MOST_KERNELS_AFTER_A_COPY = 12
+_MAX_KERNELS_AFTER_A_COPY = 12
 
 
 def written_by_hand(job: Subject) -> Iterator[Finding]:
@@ -143,7 +143,7 @@ def _copies_of_heads(job: Subject) -> Iterator[Launch]:
     launches = forward_launches(job)
     for index, (context, kernel) in enumerate(launches):
         if is_fused_attention(kernel) and kernel.backend in ("flash", "cudnn"):
-            for launch in launches[max(index - _MOST_KERNELS_AFTER_A_COPY, 0) : index]:
+            for launch in launches[max(index - _MAX_KERNELS_AFTER_A_COPY, 0) : index]:
                 source = launch.kernel.arguments["src"] if launch.kernel.name == "copy_" else None
                 key, is_near = kernel.arguments["key"], launch.context.module == context.module
                 if source and is_near and source.numel == key.numel and _repeats_each_head(source, key.shape[1]):

@@ -14,7 +14,7 @@ from windtunnel.core.trace.shared import Kernel, TensorSpec
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _PRODUCTS = ("bmm", "baddbmm")
 # Masking, scaling, biases, casts and dropout stand between a softmax and its matmuls.
-_MOST_KERNELS_BETWEEN = 24
+_MAX_KERNELS_BETWEEN = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +93,8 @@ def _around_softmax(launches: Sequence[Launch], index: int) -> Unfused | None:
     scores = softmax.kernel.outputs[0]
     if len(scores.shape) < 3 or softmax.kernel.arguments["dim"] not in (-1, len(scores.shape) - 1):
         return None
-    before = range(index - 1, max(index - _MOST_KERNELS_BETWEEN, 0) - 1, -1)
-    after = range(index + 1, min(index + _MOST_KERNELS_BETWEEN, len(launches)))
+    before = range(index - 1, max(index - _MAX_KERNELS_BETWEEN, 0) - 1, -1)
+    after = range(index + 1, min(index + _MAX_KERNELS_BETWEEN, len(launches)))
     flat = [prod(scores.shape[:-2]), *scores.shape[-2:]]
     first = next((n for n in before if _is_product(launches[n]) and launches[n].kernel.outputs[0].shape == flat), None)
     last = next((n for n in after if _is_product(launches[n]) and launches[n].kernel.inputs[-2].shape == flat), None)
@@ -102,7 +102,7 @@ def _around_softmax(launches: Sequence[Launch], index: int) -> Unfused | None:
         return None
     work = [each for each in launches[first : last + 1] if _touches(each.kernel, scores)]
     sites = frozenset(site(each.context) for each in work)
-    earlier = launches[max(first - _MOST_KERNELS_BETWEEN, 0) : first]
+    earlier = launches[max(first - _MAX_KERNELS_BETWEEN, 0) : first]
     casts = (each.kernel for each in earlier if site(each.context) in sites)
     given = (each.arguments["src"].dtype for each in casts if each.name == "copy_" and each.backend == "math")
     dtype = next((each for each in given if each.endswith("16")), launches[first].kernel.outputs[0].dtype)

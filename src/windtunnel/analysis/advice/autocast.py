@@ -7,7 +7,7 @@ from windtunnel.analysis.advice.edits import HALVES, cast, retyped, swapping
 from windtunnel.analysis.advice.loop import find_loop, join_fixes
 from windtunnel.analysis.advice.scaling import KEEP_FP32, scaler_fix, trains_half_weights
 from windtunnel.analysis.advice.subject import Edit, Subject
-from windtunnel.analysis.memory.lives import Life
+from windtunnel.analysis.memory.lifetimes import Life
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Context, Kernel
 

@@ -6,7 +6,7 @@ from math import gcd
 from windtunnel.analysis.advice.attention_calls import find_unfused, is_fused_attention
 from windtunnel.analysis.advice.loop import find_loader, find_loop
 from windtunnel.analysis.advice.subject import Subject
-from windtunnel.analysis.memory.lives import Life
+from windtunnel.analysis.memory.lifetimes import Life
 from windtunnel.core.trace.entries import BackwardBegins
 from windtunnel.core.trace.length import Batch
 from windtunnel.core.trace.shared import Context

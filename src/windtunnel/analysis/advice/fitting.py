@@ -9,14 +9,14 @@ from math import prod
 from windtunnel.analysis.advice.loop import join_fixes
 from windtunnel.analysis.advice.remedies import Remedy, list_remedies
 from windtunnel.analysis.advice.subject import Subject
-from windtunnel.analysis.memory.lives import Life, find_peak
+from windtunnel.analysis.memory.lifetimes import Life, find_peak
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.trace.entries import MemoryFraction
 from windtunnel.core.units.numbers import format_bytes
 
 # For the error of an estimate.
 _HEADROOM = 1.06
-_MOST_WAYS = 3
+_MAX_WAYS = 3
 
 
 def how_to_fit(job: Subject) -> Iterator[Finding]:
@@ -63,7 +63,7 @@ def _cheapest_ways(job: Subject) -> list[tuple[Sequence[Remedy], int]]:
     for chosen in sorted(sets, key=lambda each: sum(remedy.cost for remedy in each)):
         most = room / (1 if all(each.saves_bytes for each in chosen) else _HEADROOM)
         least = sum(size * prod(shares[remedies.index(each)] for each in chosen) for shares, size in at_peak.items())
-        is_new = len(ways) < _MOST_WAYS and not any(_kinds(way) <= _kinds(chosen) for way, _ in ways)
+        is_new = len(ways) < _MAX_WAYS and not any(_kinds(way) <= _kinds(chosen) for way, _ in ways)
         if is_new and need(chosen, least) <= most:
             starts = {life: start for each in chosen for life, start in each.starts.items()}
             needed = need(chosen, find_peak(lives, partial(_share_left, chosen), starts)[0])

@@ -7,7 +7,7 @@ from windtunnel.analysis.advice.attention_calls import Unfused
 from windtunnel.analysis.advice.edits import HALVES, dense, fused_attention
 from windtunnel.analysis.advice.places import Site, site
 from windtunnel.analysis.advice.subject import Subject
-from windtunnel.analysis.memory.lives import Life
+from windtunnel.analysis.memory.lifetimes import Life
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Context, Kernel
 

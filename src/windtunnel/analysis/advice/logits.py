@@ -6,10 +6,10 @@ from typing import NamedTuple
 from windtunnel.analysis.advice.loop import find_loop
 from windtunnel.analysis.advice.places import frames, owner
 from windtunnel.analysis.advice.subject import Subject
-from windtunnel.analysis.memory.lives import Life
+from windtunnel.analysis.memory.lifetimes import Life
 from windtunnel.core.trace.entries import BackwardBegins, Launch
 
-_LEAST_CLASSES, _CHUNKS, _MEAN = 8192, 8, 1
+_MIN_CLASSES, _CHUNKS, _MEAN = 8192, 8, 1
 _CHUNKED_LOSS = f"""\
 from torch.utils.checkpoint import checkpoint
 def part(h, y):  # head is the model's last layer, and h its input
@@ -43,7 +43,7 @@ def find_large_loss(job: Subject) -> LargeLoss | None:
         launch
         for launch, count in job.launches.items()
         if launch.kernel.name == "_log_softmax" and launch.context.phase == "forward" and launch.context.grad_enabled
-        if count <= passes and launch.kernel.outputs[0].shape[launch.kernel.arguments["dim"] :][:1] >= [_LEAST_CLASSES]
+        if count <= passes and launch.kernel.outputs[0].shape[launch.kernel.arguments["dim"] :][:1] >= [_MIN_CLASSES]
     ]
     if not losses:
         return None

@@ -7,8 +7,7 @@ from windtunnel.analysis.advice.logits import find_large_loss
 from windtunnel.analysis.advice.loop import find_loop
 from windtunnel.analysis.advice.places import Site, at, frames, model_call, site
 from windtunnel.analysis.advice.subject import WORTH_A_WARNING, Subject
-from windtunnel.analysis.memory.lives import Life, find_peak
-from windtunnel.analysis.memory.replay import least_reserved_bytes
+from windtunnel.analysis.memory.lifetimes import Life, find_peak, least_reserved_bytes
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.trace.entries import AllocatorSettings, BackwardBegins, Entry, Launch
 from windtunnel.core.trace.notes import GraphBuilt, NotReached
@@ -21,7 +20,7 @@ _ZERO_IN_LIGHTNING = """\
 def optimizer_step(self, *args, **kwargs):  # in the LightningModule
     super().optimizer_step(*args, **kwargs)
     self.zero_grad()"""
-_LEAST_SHARE_OF_THE_CARD = 0.005
+_MIN_SHARE_OF_THE_CARD = 0.005
 # Without a graph, a layer's input, its output and a residual are alive at once.
 _ALIVE_WITHOUT_A_GRAPH = 3
 
@@ -175,7 +174,7 @@ def _renewed_in_backward(job: Subject, gradients: set[Life], backward: int) -> i
 
 
 def _is_noticeable(job: Subject, gain: Gain) -> bool:
-    least = max(WORTH_A_WARNING * job.memory.peak_allocated_bytes, _LEAST_SHARE_OF_THE_CARD * job.memory.capacity_bytes)
+    least = max(WORTH_A_WARNING * job.memory.peak_allocated_bytes, _MIN_SHARE_OF_THE_CARD * job.memory.capacity_bytes)
     return (gain.memory_bytes or 0) >= least
 
 

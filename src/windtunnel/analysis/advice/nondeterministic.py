@@ -5,16 +5,15 @@ PyTorch's note on reproducibility, `binary` is a call of `alertNotDeterministic`
 PyTorch's files and pull requests.
 """
 
-import csv
 from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 from typing import NamedTuple
 
+from windtunnel.core.tables import read_table
 from windtunnel.core.trace.shared import Kernel
 
 # Embedding.cu sorts the indices, and adds atomically, only above this many. It does so for small tables.
-_MOST_PLAIN_INDICES, _SMALL_TABLE_ROWS = 3072, 512
+_MAX_PLAIN_INDICES, _SMALL_TABLE_ROWS = 3072, 512
 
 
 class Hazard(NamedTuple):
@@ -32,7 +31,7 @@ def _is_float(kernel: Kernel) -> bool:
 
 def _is_crowded_embedding(kernel: Kernel) -> bool:
     arguments = kernel.arguments
-    is_sorted = arguments["indices"].numel > _MOST_PLAIN_INDICES or arguments["scale_grad_by_freq"]
+    is_sorted = arguments["indices"].numel > _MAX_PLAIN_INDICES or arguments["scale_grad_by_freq"]
     return bool(is_sorted and arguments["num_weights"] <= _SMALL_TABLE_ROWS)
 
 
@@ -79,8 +78,7 @@ def hazards_named(operator: str) -> list[Hazard]:
 @cache
 def _table() -> dict[str, list[Hazard]]:
     table: dict[str, list[Hazard]] = {}
-    text = files("windtunnel.analysis.advice").joinpath("data/nondeterministic_ops.csv").read_text(encoding="utf-8")
-    for row in csv.DictReader(text.splitlines()):
+    for row in read_table(__file__, "nondeterministic_ops"):
         for name in row["operators"].split():
             table.setdefault(name, []).append(Hazard(*(row[field] for field in Hazard._fields)))
     return table

@@ -13,7 +13,7 @@ from windtunnel.core.trace.notes import OptimizerMade
 from windtunnel.core.trace.shared import Context, Kernel, TensorSpec
 
 # A larger all-gather is of weights, and not of a metric.
-_MOST_SMALL_BYTES = 1 << 20
+_MAX_SMALL_BYTES = 1 << 20
 
 
 def unfused_optimizer(job: Subject) -> Iterator[Finding]:
@@ -60,7 +60,7 @@ def eight_bit_fix(job: Subject) -> str | None:
     """For torch's Adam and AdamW, where neither weights nor state are sharded."""
     made = next((note for note in job.of(OptimizerMade) if note.class_name != "SGD"), None)
     gathered = (each for each in job.in_window() if type(each) is Collective and each.operation == "all_gather")
-    is_sharded = any(each.size_bytes > _MOST_SMALL_BYTES for each in gathered)
+    is_sharded = any(each.size_bytes > _MAX_SMALL_BYTES for each in gathered)
     if not made or is_sharded or job.uses("sparse-gradients"):
         return None
     fix = (

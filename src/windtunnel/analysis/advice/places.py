@@ -11,7 +11,7 @@ from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Context, Frame, users_line
 
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w+)")
-_MOST_LISTED = 3
+_MAX_LISTED = 3
 
 
 Site = tuple[str, tuple[str, int] | None]
@@ -78,5 +78,5 @@ def also_at(contexts: Iterable[Context], shown: Place) -> str:
     """A sentence on the other lines that share the cause, or nothing."""
     lines = dict.fromkeys(context.source() for context in contexts)
     others = [f"{PurePath(file).name}:{line}" for file, line in lines if file and Place(file=file, line=line) != shown]
-    more = f" and {len(others) - _MOST_LISTED} more" if len(others) > _MOST_LISTED else ""
-    return f" Also at {', '.join(others[:_MOST_LISTED])}{more}." if others else ""
+    more = f" and {len(others) - _MAX_LISTED} more" if len(others) > _MAX_LISTED else ""
+    return f" Also at {', '.join(others[:_MAX_LISTED])}{more}." if others else ""

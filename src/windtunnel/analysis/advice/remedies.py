@@ -20,8 +20,8 @@ from windtunnel.analysis.advice.places import owner
 from windtunnel.analysis.advice.scaling import trains_half_weights
 from windtunnel.analysis.advice.sdpa import fix_for
 from windtunnel.analysis.advice.subject import Resize, Subject
-from windtunnel.analysis.memory.lives import Life, find_peak
-from windtunnel.analysis.timing.precision import operand_dtype
+from windtunnel.analysis.memory.lifetimes import Life, find_peak
+from windtunnel.analysis.timing.card import operand_dtype
 from windtunnel.core.trace.notes import OwnCheckpointing, RepeatedBlock
 
 _SPLITS = (2, 3, 4, 8, 16, 32, 64)

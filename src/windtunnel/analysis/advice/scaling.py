@@ -3,7 +3,7 @@
 from windtunnel.analysis.advice.edits import HALVES
 from windtunnel.analysis.advice.places import frames, libraries
 from windtunnel.analysis.advice.subject import Subject
-from windtunnel.analysis.memory.lives import Life
+from windtunnel.analysis.memory.lifetimes import Life
 from windtunnel.core.trace.entries import Launch
 
 KEEP_FP32 = (
@@ -13,7 +13,7 @@ KEEP_FP32 = (
 _OVERFLOW_CHECKS = ("_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_")
 _UNSCALING = ("mul_", "div_", "_foreach_mul_", "_foreach_div_")
 # A smaller factor is more likely the weight of one term of a loss.
-_LEAST_SCALE = 128
+_MIN_SCALE = 128
 
 
 def scaler_fix(job: Subject) -> str:
@@ -53,7 +53,7 @@ def _scales_by_hand(job: Subject) -> bool:
     unscales = any(
         each.kernel.name in _UNSCALING and each.kernel.outputs[0].numel > 1 and not _clips(each) for each in loose
     )
-    return any(each >= _LEAST_SCALE for each in numbers) or (len(numbers) < len(factors) and unscales)
+    return any(each >= _MIN_SCALE for each in numbers) or (len(numbers) < len(factors) and unscales)
 
 
 def _clips(launch: Launch) -> bool:

@@ -14,7 +14,7 @@ from windtunnel.core.trace.entries import Collective
 from windtunnel.core.units.numbers import format_bytes
 
 _SMALL_SHARE = 0.25
-_HEADROOM, _MOST_SLOWDOWN, _MOST_PRICE_SHARE = 1.2, 1.25, 0.5
+_HEADROOM, _MAX_SLOWDOWN, _MAX_PRICE_SHARE = 1.2, 1.25, 0.5
 
 
 def smaller_card_would_do(job: Subject) -> Iterator[Finding]:
@@ -46,7 +46,7 @@ def _cheaper_card(job: Subject) -> tuple[Gpu | None, float]:
     if (own := job.prices.price_of(job.gpu)) and own.per_gpu_hour:
         priced = [(price.per_gpu_hour, card) for card in all_gpus() if (price := others.price_of(card))]
         for rate, card in sorted(priced, key=lambda pair: pair[0]):
-            if rate <= _MOST_PRICE_SHARE * own.per_gpu_hour and (slowdown := _slowdown(job, card)):
+            if rate <= _MAX_PRICE_SHARE * own.per_gpu_hour and (slowdown := _slowdown(job, card)):
                 return card, 1 - slowdown * rate / own.per_gpu_hour
     return None, 0
 
@@ -59,7 +59,7 @@ def _slowdown(job: Subject, card: Gpu) -> float | None:
     if any(kernel_precision(each.kernel, card) != kernel_precision(each.kernel, job.gpu) for each in products(job)):
         return None
     seconds = job.seconds_after(lambda entry: [entry], card)
-    return seconds / job.step_seconds if seconds and seconds <= _MOST_SLOWDOWN * job.step_seconds else None
+    return seconds / job.step_seconds if seconds and seconds <= _MAX_SLOWDOWN * job.step_seconds else None
 
 
 RULES = (smaller_card_would_do,)

@@ -25,13 +25,13 @@ _SYNC_FIXES = {
     "mean = y.sum() / mask.sum()  # since y.mean() would count the zeros",
 }
 _CUDA_GRAPHS = 'model.compile(mode="reduce-overhead")  # CUDA graphs, for fixed shapes'
-_LEAST_FOR_TRITON = (7, 0)
+_MIN_TRITON_CAPABILITY = (7, 0)
 _LAUNCH_BOUND_BUSY_SHARE = 0.8
 # A smaller copy is staged at once, and pinning it gains nothing (CUDA Programming Guide, "Concurrent Execution").
-_LEAST_COPY_BYTES = 64 << 10
+_MIN_COPY_BYTES = 64 << 10
 # A shorter wait is as much this machine's noise as the loader's work.
-_LEAST_WAIT_SECONDS = 2e-3
-_MOST_WORKERS = 16
+_MIN_WAIT_SECONDS = 2e-3
+_MAX_WORKERS = 16
 _STEPS_FOR_A_HABIT = 3
 
 
@@ -76,7 +76,7 @@ def launch_bound(job: Subject) -> Iterator[Finding]:
             f"take {format_seconds(job.busy_seconds / count)} each, less than Python needs to launch them. "
             "A larger batch would cost almost no time.",
             fix=find_loop(job).fix(_CUDA_GRAPHS, transformers=['torch_compile_mode="reduce-overhead"'])
-            if job.gpu.compute_capability >= _LEAST_FOR_TRITON
+            if job.gpu.compute_capability >= _MIN_TRITON_CAPABILITY
             else None,
             gain=gain,
             **at(model_call(heaviest(job, in_model or job.launches).context)),
@@ -96,8 +96,8 @@ def unpinned_copies(job: Subject) -> Iterator[Finding]:
         return [] if type(entry) is Sync and entry.cause == _UPLOAD else [entry]
 
     gain, largest = job.gain(edit), max(slow, key=lambda each: each.size_bytes)
-    is_batch, is_own = largest.size_bytes >= _LEAST_COPY_BYTES or not largest.context.module, not owner(largest.context)
-    if size_bytes >= _LEAST_COPY_BYTES or job.severity(gain) == "warning":
+    is_batch, is_own = largest.size_bytes >= _MIN_COPY_BYTES or not largest.context.module, not owner(largest.context)
+    if size_bytes >= _MIN_COPY_BYTES or job.severity(gain) == "warning":
         place = at(largest.context)
         yield Finding(
             code="unpinned-copy",
@@ -115,10 +115,10 @@ def starving_loader(job: Subject) -> Iterator[Finding]:
     """The report's step time leaves the loader out, so this gain is on top of it."""
     step, starved, loader = job.time.step_seconds, job.time.starved_step_seconds, find_loader(job)
     wait = median(sum(entry.seconds for entry in each if type(entry) is LoaderWait) for each in job.window)
-    if not step or not starved or not loader or wait < _LEAST_WAIT_SECONDS:
+    if not step or not starved or not loader or wait < _MIN_WAIT_SECONDS:
         return
     workers = loader.workers
-    wanted = max(min(ceil(1.5 * max(workers, 1) * wait / step), _MOST_WORKERS), workers + 2)
+    wanted = max(min(ceil(1.5 * max(workers, 1) * wait / step), _MAX_WORKERS), workers + 2)
     saved = min(starved - step, wait)
     gain = Gain(step_seconds=saved, step_share=saved / (step + saved))
     yield Finding(

@@ -10,13 +10,12 @@ from msgspec.structs import replace
 
 from windtunnel.analysis.cost.pricing import PriceBook
 from windtunnel.analysis.memory import CONTEXT_BYTES
-from windtunnel.analysis.memory.lives import Life, find_peak, list_lives
+from windtunnel.analysis.memory.lifetimes import Life, find_peak, list_lives
 from windtunnel.analysis.timing import kernel_seconds, predict_step_seconds
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect
 from windtunnel.core.results.common import Gain, Severity
-from windtunnel.core.results.run import Memory
-from windtunnel.core.results.time import Time
+from windtunnel.core.results.run import Memory, Time
 from windtunnel.core.trace.entries import BackwardBegins, Collective, Entry, Fact, Launch, StepEnds
 from windtunnel.core.trace.notes import Note, Usage
 from windtunnel.core.trace.parallelism import find_parallelism
@@ -32,7 +31,7 @@ Resize = Callable[[Life], float]
 WORTH_A_WARNING = 0.03
 # Saving memory is worth something only once the job takes this much of the card.
 _TIGHT_SHARE = 0.75
-_MOST_STEPS, _ENOUGH_ENTRIES = 4, 10_000
+_MAX_STEPS, _ENOUGH_ENTRIES = 4, 10_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Subject:
     def window(self) -> list[Sequence[Entry]]:
         """The last steady steps, or all that there is. Each edit prices these again, so they are few."""
         ends = self.steps.ends
-        spans = self.steps.steady_spans[-_MOST_STEPS:] or [range(-1, ends[0] if ends else len(self.entries))]
+        spans = self.steps.steady_spans[-_MAX_STEPS:] or [range(-1, ends[0] if ends else len(self.entries))]
         while sum(map(len, spans[1:])) > _ENOUGH_ENTRIES:
             del spans[0]
         return [self.entries[span.start + 1 : span.stop] for span in spans]

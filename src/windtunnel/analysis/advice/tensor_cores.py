@@ -20,8 +20,8 @@ from windtunnel.analysis.advice.loop import find_loop
 from windtunnel.analysis.advice.places import at, heaviest, model_call, owner, site
 from windtunnel.analysis.advice.scaling import scaler_fix, scales_the_loss, size_with_fp32_weights, trains_half_weights
 from windtunnel.analysis.advice.subject import Subject
-from windtunnel.analysis.memory.lives import Life
-from windtunnel.analysis.timing.precision import operand_dtype
+from windtunnel.analysis.memory.lifetimes import Life
+from windtunnel.analysis.timing.card import operand_dtype
 from windtunnel.core.results.advice import Reason
 from windtunnel.core.results.common import Finding
 from windtunnel.core.trace.entries import Launch
@@ -29,7 +29,7 @@ from windtunnel.core.trace.shared import Kernel
 
 _FP8 = "float8_e4m3fn"
 # torchao's float8 guide finds no gain on smaller layers, where the casts cost what the matmul saves.
-_LEAST_FP8_SIZE = 1024
+_MIN_FP8_SIZE = 1024
 # Below this share of the kernels' time, a flaw is not worth a line of the report.
 _NOTICEABLE_SHARE = 0.01
 _CONVERT_TO_FP8 = """\
@@ -239,7 +239,7 @@ def _is_transposed_for_tensor_cores(job: Subject, kernel: Kernel) -> bool:
 def _suits_fp8(kernel: Kernel) -> bool:
     if kernel.name not in ("mm", "addmm") or operand_dtype(kernel) not in HALVES:
         return False
-    return all(size >= _LEAST_FP8_SIZE and size % 16 == 0 for each in kernel.inputs[-2:] for size in each.shape)
+    return all(size >= _MIN_FP8_SIZE and size % 16 == 0 for each in kernel.inputs[-2:] for size in each.shape)
 
 
 def _in_fp8(kernel: Kernel) -> list[Kernel]:

@@ -1,14 +1,74 @@
-"""From the time that training alone takes to a bill, with a line for each extra."""
+"""The bill of a job: its extras, what failures cost, and whether it meets the deadline and the budget."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import inf, isfinite
+from math import exp, expm1, inf, isfinite, sqrt
+from typing import NamedTuple
 
-from windtunnel.analysis.cost.restarts import best_interval_seconds, count_saves, expected_seconds
-from windtunnel.analysis.cost.terms import Charge, Delay, Extras
-from windtunnel.core.results.cost import Line, LineName
+from msgspec.structs import replace
+
+from windtunnel.analysis.cost.terms import Charge, Delay, Extras, Terms
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.results.common import Finding
+from windtunnel.core.results.cost import BillLine, Cost, LineName
+from windtunnel.core.results.run import Time
 from windtunnel.core.units.counts import format_count, format_share
+from windtunnel.core.units.money import format_money
 from windtunnel.core.units.numbers import format_seconds
+
+
+def largest(holds: Callable[[float], bool], low: float, high: float) -> float | None:
+    """The largest value between two positive bounds of which something holds, given that it holds of all smaller."""
+    if not holds(low):
+        return None
+    for _ in range(60):
+        middle = sqrt(low * high)
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def fewest(is_enough: Callable[[int], bool], most: int) -> int | None:
+    """The smallest count that is enough. It climbs in small steps, since far more may again be too many."""
+    low, high = 1, 1
+    while not is_enough(high):
+        if high >= most:
+            return None
+        low, high = high + 1, min(high + high // 8 + 1, most)
+    return low + bisect_left(range(low, high), True, key=is_enough)
+
+
+# What failures cost, when they come at random and each loses the work since the last checkpoint.
+# The model is Daly's, "A higher order estimate of the optimum checkpoint interval for restart dumps" (2006). It allows
+# for failures during a save or a restart.
+
+# A stretch that would take a thousand tries is as good as endless.
+_MAX_EXPONENT = 7
+
+
+def count_saves(work_seconds: float, interval_seconds: float) -> float:
+    """Between stretches of work. It is not rounded, so that more work never takes less time."""
+    return max(work_seconds / interval_seconds - 1, 0.0)
+
+
+def expected_seconds(work: float, interval: float, save: float, restart: float, mean_between_failures: float) -> float:
+    """Until the work is done, saves and restarts included. All arguments are in seconds."""
+
+    def to_get_through(stretch: float) -> float:
+        if (stretch + restart) / mean_between_failures > _MAX_EXPONENT:
+            return inf
+        return mean_between_failures * exp(restart / mean_between_failures) * expm1(stretch / mean_between_failures)
+
+    saves = count_saves(work, interval)
+    return to_get_through(min(work, interval)) + (saves * to_get_through(interval + save) if saves else 0.0)
+
+
+def best_interval_seconds(save_seconds: float, mean_between_failures: float) -> float:
+    """Where the time for each second of work is least. For quick saves it is Young's sqrt(2 x save x mean)."""
+    save = min(save_seconds / mean_between_failures, _MAX_EXPONENT)
+    share = largest(lambda share: share < -expm1(-share - save), 1e-15, 1.0)
+    return (share or 1e-15) * mean_between_failures
+
 
 Stretch = tuple[LineName, str, float]
 """A line's name and detail, and for how many seconds it holds the GPUs."""
@@ -16,7 +76,7 @@ Stretch = tuple[LineName, str, float]
 
 @dataclass(frozen=True)
 class Bill:
-    lines: list[Line]
+    lines: list[BillLine]
     best_checkpoint_interval_seconds: float | None = None
 
     @property
@@ -34,10 +94,12 @@ class Bill:
 
 
 def make_bill(training_seconds: float, gpu_count: int, per_gpu_hour: float | None, extras: Extras) -> Bill:
-    def rent(name: LineName, detail: str, seconds: float) -> Line:
+    def rent(name: LineName, detail: str, seconds: float) -> BillLine:
         hours = seconds * gpu_count / 3600
         amount = None if per_gpu_hour is None else hours * per_gpu_hour
-        return Line(name=name, detail=detail, seconds=0 if name == "idle" else seconds, gpu_hours=hours, amount=amount)
+        return BillLine(
+            name=name, detail=detail, seconds=0 if name == "idle" else seconds, gpu_hours=hours, amount=amount
+        )
 
     best = None
     if extras.failures and extras.checkpoint_seconds:
@@ -77,10 +139,10 @@ def _interruptions(work_seconds: float, gpu_count: int, extras: Extras, best: fl
         yield "restarts", detail, max(total - work_seconds - saving, 0.0)
 
 
-def _charges(rent: float | None, held_seconds: float, extras: Extras) -> Iterator[Line]:
+def _charges(rent: float | None, held_seconds: float, extras: Extras) -> Iterator[BillLine]:
     if extras.discount:
         amount = None if rent is None else -rent * extras.discount
-        yield Line(name="discount", detail=f"{format_share(extras.discount)} off the GPUs", amount=amount)
+        yield BillLine(name="discount", detail=f"{format_share(extras.discount)} off the GPUs", amount=amount)
         rent = rent and rent * (1 - extras.discount)
     if extras.storage:
         yield _charge("storage", extras.storage, rent, held_seconds)
@@ -88,20 +150,137 @@ def _charges(rent: float | None, held_seconds: float, extras: Extras) -> Iterato
         yield _charge("network", extras.network, rent, held_seconds)
 
 
-def _charge(name: LineName, charge: Charge, rent: float | None, held_seconds: float) -> Line:
+def _charge(name: LineName, charge: Charge, rent: float | None, held_seconds: float) -> BillLine:
     if charge.share:
-        return Line(name=name, detail=f"{format_share(charge.share)} of the GPUs", amount=rent and rent * charge.share)
+        return BillLine(
+            name=name, detail=f"{format_share(charge.share)} of the GPUs", amount=rent and rent * charge.share
+        )
     if charge.period_seconds:
         amount = charge.amount * held_seconds / charge.period_seconds
-        return Line(name=name, detail=f"for {format_seconds(held_seconds)}", amount=amount)
-    return Line(name=name, detail="once", amount=charge.amount)
+        return BillLine(name=name, detail=f"for {format_seconds(held_seconds)}", amount=amount)
+    return BillLine(name=name, detail="once", amount=charge.amount)
 
 
-def _margin(bill: Bill, share: float) -> Line:
-    return Line(
+def _margin(bill: Bill, share: float) -> BillLine:
+    return BillLine(
         name="margin",
         detail=f"{format_share(share)} on all the above",
         seconds=bill.seconds * share,
         gpu_hours=bill.gpu_hours * share,
         amount=bill.total and bill.total * share,
     )
+
+
+_NEVER_FINISHES = Finding(
+    code="never-finishes",
+    severity="error",
+    message="Failures come so often that the job would never get from one checkpoint to the next.",
+    fix="Shorten --checkpoint-every, --checkpoint-time or --restart-time.",
+)
+_NO_CHECKPOINTS = Finding(
+    code="no-checkpoints",
+    severity="warning",
+    message="Failures are counted but checkpoints are not, so each failure starts the job again from its first step.",
+    fix="Add --checkpoint-time: how long a save stops training, such as 2m.",
+)
+_SPOT_WITHOUT_LOSSES = Finding(
+    code="spot-loss-not-counted",
+    severity="info",
+    message="Spot GPUs can be taken away, and the work that this loses is not counted.",
+    fix="Add --failure-every and --checkpoint-time.",
+)
+
+
+def judge(bill: Bill, terms: Terms) -> Iterator[Finding]:
+    """An error for each limit that is missed."""
+    deadline, budget, currency = terms.deadline_seconds, terms.budget, terms.prices.currency
+    extras = terms.extras
+    is_unsaved = extras.failures and not (extras.checkpoint_seconds or extras.checkpoint_interval_seconds)
+    if not isfinite(bill.seconds):
+        yield replace(_NO_CHECKPOINTS, code=_NEVER_FINISHES.code, severity="error") if is_unsaved else _NEVER_FINISHES
+        return
+    if is_unsaved:
+        yield _NO_CHECKPOINTS
+    if deadline and bill.seconds > deadline:
+        message = f"It takes {format_seconds(bill.seconds)}, and the deadline is {format_seconds(deadline)}."
+        yield Finding(code="over-deadline", severity="error", message=message)
+    if budget and bill.total and bill.total > budget:
+        message = f"It costs {format_money(bill.total, currency)}, and the budget is {format_money(budget, currency)}."
+        yield Finding(code="over-budget", severity="error", message=message)
+    if terms.prices.is_spot and not terms.extras.failures:
+        yield _SPOT_WITHOUT_LOSSES
+
+
+_NEAR_LIMIT = Finding(
+    code="near-limit",
+    severity="warning",
+    message="The likeliest figure meets the deadline and the budget, but the slow end of its range does not.",
+    fix="Time a few steps on the card before you commit.",
+)
+
+
+class WholeLength(NamedTuple):
+    steps: int
+    basis: str
+    is_sure: bool = True
+    """Not so of a schedule, which a job may outlast."""
+
+
+class Costed(NamedTuple):
+    cost: Cost
+    total_seconds: float | None
+    findings: list[Finding]
+
+
+def cost_of_steps(time: Time, length: WholeLength | None, gpu: Gpu, gpu_count: int, terms: Terms) -> Costed:
+    price = terms.prices.price_of(gpu)
+    rate = price.per_gpu_hour if price else None
+    has_limits = bool(terms.deadline_seconds or terms.budget)
+    cost = Cost(
+        currency=terms.prices.currency if price else None,
+        price=price,
+        per_thousand_steps=rate and time.step_seconds and 1000 * time.step_seconds * gpu_count * rate / 3600,
+        total_steps=length.steps if length else None,
+        length_basis=length.basis if length else None,
+        meets_limits=None if has_limits else True,
+    )
+    if not (length and time.step_seconds and time.step_seconds_range):
+        why = "the length of the run is" if time.step_seconds else "the step time is"
+        return Costed(cost, None, _not_judged(f"{why} unknown", terms, needs_length=bool(time.step_seconds)))
+    bill, low, high = (
+        make_bill(length.steps * step, gpu_count, rate, terms.extras)
+        for step in (time.step_seconds, *time.step_seconds_range)
+    )
+    if not isfinite(high.seconds):
+        return Costed(replace(cost, meets_limits=False), None, list(judge(high, terms)))
+    findings = list(judge(bill, terms))
+    meets: bool | None = not _has_error(findings)
+    if meets and terms.budget and not price:
+        meets, findings = None, findings + _not_judged(terms.prices.why_none(gpu), terms, needs_length=False)
+    elif meets and _has_error(list(judge(high, terms))):
+        findings.append(_NEAR_LIMIT)
+    cost = replace(
+        cost,
+        total=bill.total,
+        total_range=None if low.total is None or high.total is None else (low.total, high.total),
+        total_seconds_range=(low.seconds, high.seconds),
+        gpu_hours=bill.gpu_hours,
+        lines=bill.lines,
+        best_checkpoint_interval_seconds=bill.best_checkpoint_interval_seconds,
+        meets_limits=meets,
+        is_near_limit=_NEAR_LIMIT in findings,
+    )
+    return Costed(cost, bill.seconds, findings)
+
+
+def _has_error(findings: list[Finding]) -> bool:
+    return any(each.severity == "error" for each in findings)
+
+
+def _not_judged(why: str, terms: Terms, *, needs_length: bool) -> list[Finding]:
+    has_extras = needs_length and terms.extras != Extras()
+    wanted = {"--deadline": terms.deadline_seconds, "--budget": terms.budget, "the extras": has_extras}
+    names = [name for name, value in wanted.items() if value]
+    message = f"Nothing can be said of {' or '.join(names)}, since {why}."
+    fix = "Give --total-steps, --tokens or --epochs." if needs_length else None
+    return [Finding(code="cost-unknown", severity="warning", message=message, fix=fix)] if names else []

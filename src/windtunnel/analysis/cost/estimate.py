@@ -1,20 +1,204 @@
-"""The report of `windtunnel cost`."""
+"""`windtunnel cost`: time and cost from a count of operations, or the GPUs or work that the limits allow."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from math import isfinite
+from dataclasses import dataclass, replace
+from math import ceil, isclose, isfinite
+from typing import NamedTuple
 
 import msgspec
 
-from windtunnel.analysis.cost.doubts import doubts
-from windtunnel.analysis.cost.formula import FLOPS_PER_PARAMETER_AND_TOKEN, Answer, Formula
-from windtunnel.analysis.cost.limits import judge
-from windtunnel.analysis.cost.pricing import describe_price
-from windtunnel.analysis.cost.question import DEFAULT_MFU, Question
-from windtunnel.analysis.cost.terms import Extras
+from windtunnel.analysis.cost.bill import Bill, fewest, judge, largest, make_bill
+from windtunnel.analysis.cost.pricing import describe_price, misplaced_prices
+from windtunnel.analysis.cost.terms import Extras, Terms
+from windtunnel.core.errors import InputError
+from windtunnel.core.hardware import PRECISIONS, Gpu, all_gpus, find_gpu
+from windtunnel.core.hardware.catalog import DEFAULT_GPU
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.cost import CostReport, Price, Scenario, Unknown
 from windtunnel.core.units.counts import format_count, format_share
+from windtunnel.core.units.numbers import format_bytes, quoted
+
+FLOPS_PER_PARAMETER_AND_TOKEN = 6
+"""Two forward and four backward (Kaplan et al., arXiv 2001.08361)."""
+MOST_GPUS = 10_000_000
+_FLOPS_RANGE = 1.0, 1e40
+
+
+class Answer(NamedTuple):
+    flops: float
+    gpu_count: int
+    bill: Bill
+
+
+@dataclass(frozen=True)
+class Formula:
+    peak_tflops: float
+    mfu: float
+    per_gpu_hour: float | None
+    terms: Terms
+    least_gpus: int = 1
+
+    def bill(self, flops: float, gpu_count: int) -> Bill:
+        seconds = flops / (gpu_count * self.peak_tflops * 1e12 * self.mfu)
+        return make_bill(seconds, gpu_count, self.per_gpu_hour, self.terms.extras)
+
+    def solve(self, flops: float | None, gpu_count: int | None) -> Answer | None:
+        """Whatever is None is solved for. None where nothing meets the limits."""
+        deadline, budget = self.terms.deadline_seconds, self.terms.budget
+
+        def is_on_time(count: int) -> bool:
+            work = flops or self.most_flops(count, budget=budget)
+            return bool(count >= self.least_gpus and work and deadline and self.bill(work, count).seconds <= deadline)
+
+        if not (gpu_count := gpu_count or fewest(is_on_time, MOST_GPUS)):
+            return None
+        flops = flops or self.most_flops(gpu_count, budget=budget, deadline_seconds=deadline)
+        return Answer(flops, gpu_count, self.bill(flops, gpu_count)) if flops else None
+
+    def most_flops(
+        self, gpu_count: int, *, budget: float | None, deadline_seconds: float | None = None
+    ) -> float | None:
+        def is_within(flops: float) -> bool:
+            bill = self.bill(flops, gpu_count)
+            is_late = deadline_seconds is not None and bill.seconds > deadline_seconds
+            return not is_late and (budget is None or (bill.total or 0) <= budget)
+
+        return largest(is_within, *_FLOPS_RANGE)
+
+
+DEFAULT_MFU = 0.4
+# Adam in mixed precision: 2 for the weight, 2 for its gradient, 12 for fp32 copy and moments (arXiv 1910.02054).
+_BYTES_PER_PARAMETER = 16
+_PRECISION_NAMES = {name: name for name in PRECISIONS} | {
+    "bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float64": "fp64", "float8": "fp8",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Question:
+    flops: float | None
+    """None is to be solved for, and so is a `gpu_count` of None."""
+    params: float | None
+    tokens: float | None
+    gpu: Gpu | None
+    gpu_count: int | None
+    precision: str | None
+    peak_tflops: float
+    mfu: float
+    terms: Terms
+
+    @property
+    def state_bytes(self) -> float:
+        return (self.params or 0) * _BYTES_PER_PARAMETER
+
+    @property
+    def least_gpus(self) -> int:
+        """That can hold the model and the optimizer's state between them."""
+        return max(ceil(self.state_bytes / self.gpu.capacity_bytes), 1) if self.gpu else 1
+
+
+def ask(
+    *,
+    flops: float | None = None,
+    params: float | None = None,
+    tokens: float | None = None,
+    gpu: Gpu | None = None,
+    gpu_count: int | None = None,
+    precision: str | None = None,
+    peak_tflops: float | None = None,
+    mfu: float | None = None,
+    terms: Terms,
+) -> Question:
+    if params and tokens:
+        if flops:
+            raise InputError("Give --flops, or --params and --tokens, but not all three.")
+        flops = float(FLOPS_PER_PARAMETER_AND_TOKEN * params * tokens)
+    if not (flops or terms.budget or (terms.deadline_seconds and gpu_count)):
+        raise InputError(
+            "Say how much work it is: --flops 5.88e23, or --params 7B --tokens 1T. "
+            "To find how much can be done, give --budget, or --deadline and --gpus."
+        )
+    if gpu_count and gpu_count > MOST_GPUS:
+        raise InputError(f"--gpus: at most {MOST_GPUS:,}.")
+    if peak_tflops is None:
+        gpu = gpu or find_gpu(DEFAULT_GPU)
+        precision, peak_tflops = _peak_of(gpu, precision)
+    elif precision is not None:
+        raise InputError("Give --precision or --peak-tflops, not both: the precision only chooses the card's peak.")
+    if terms.budget and terms.prices.price_of(gpu) is None:
+        raise InputError(f"--budget needs a price, and {terms.prices.why_none(gpu)}. Give --price.")
+    gpu_count = gpu_count or (None if terms.deadline_seconds else 1)
+    return Question(flops, params, tokens, gpu, gpu_count, precision, peak_tflops, mfu or DEFAULT_MFU, terms)
+
+
+def _peak_of(gpu: Gpu, typed: str | None) -> tuple[str, float]:
+    if typed is None:
+        # The card's usual precision for training. Before Tensor Cores, fp16 is no faster than fp32.
+        precision = "bf16" if "bf16" in gpu.tflops else "fp16" if gpu.compute_capability >= (7, 0) else "fp32"
+    elif not (precision := _PRECISION_NAMES.get(typed.strip().lower().removeprefix("torch."), "")):
+        raise InputError(f"--precision: {quoted(typed)} is none of {', '.join(PRECISIONS)}.")
+    if precision not in gpu.tflops:
+        raise InputError(f"--precision: {gpu.id} has no {precision}. It has {', '.join(gpu.tflops)}.")
+    if not (rate := gpu.tflops[precision]):
+        raise InputError(f"No source gives the {precision} rate of {gpu.id}. Give --peak-tflops.")
+    return precision, rate
+
+
+_HIGHEST_LIKELY_MFU = 0.65
+_SURELY_TOO_FEW = 10_000
+
+
+def doubts(question: Question, gpu_count: int | None) -> Iterator[Finding]:
+    yield from _sparse_peak(question)
+    yield from misplaced_prices(question.terms.prices, [question.gpu] if question.gpu else [])
+    if question.mfu > _HIGHEST_LIKELY_MFU:
+        yield Finding(
+            code="mfu-unlikely",
+            severity="warning",
+            message=f"{format_share(question.mfu)} is more than well-tuned large runs report, which is 35 to 55%. "
+            "The utilisation in nvidia-smi is another figure: the share of time in which any kernel runs.",
+            fix="`windtunnel run` works it out from your script.",
+        )
+    elif question.precision == "fp8" and question.mfu >= DEFAULT_MFU:
+        yield Finding(
+            code="mfu-unlikely",
+            severity="warning",
+            message=f"{format_share(question.mfu)} of the fp8 peak is {format_share(2 * question.mfu)} of the bf16 "
+            "one. Only the matrix products get faster in fp8, so a run does not become twice as fast.",
+            fix="Give the --mfu that you have seen in fp8, or leave out --precision for a safe figure.",
+        )
+    for option, count in (("--params", question.params), ("--tokens", question.tokens)):
+        if count and count < _SURELY_TOO_FEW:
+            message = f"{option} is {count:,.0f}, not millions or billions."
+            yield Finding(code="count-unlikely", severity="warning", message=message, fix="Add M, B or T, as in 7B.")
+    if question.gpu and gpu_count and question.least_gpus > gpu_count:
+        yield Finding(
+            code="too-few-gpus",
+            severity="warning",
+            message=f"With Adam, {format_count(question.params or 0)} parameters take "
+            f"{format_bytes(question.state_bytes)} before any activation. "
+            f"That needs at least {question.least_gpus:,} of {question.gpu.id}.",
+            fix="Raise --gpus. `windtunnel run` says whether a script fits.",
+        )
+
+
+def _sparse_peak(question: Question) -> Iterator[Finding]:
+    """Data sheets lead with a rate for sparse matrices, twice the one that training can use."""
+    if question.precision:
+        return
+    cards = [question.gpu] if question.gpu else all_gpus()
+    dense = {rate: card for card in reversed(cards) if (rate := card.tflops.get("bf16"))}
+    if any(isclose(question.peak_tflops, rate, rel_tol=0.005) for rate in dense):
+        return
+    if rate := next((rate for rate in dense if isclose(question.peak_tflops, 2 * rate, rel_tol=0.001)), None):
+        yield Finding(
+            code="sparse-peak",
+            severity="warning",
+            message=f"{question.peak_tflops:,g} TFLOP/s is what the data sheet of {dense[rate].id} gives for bf16 with "
+            f"sparsity, which training does not use. Its dense rate is {rate:,g}.",
+            fix=f"Unless you train in fp8, give --peak-tflops {rate:g}.",
+        )
+
 
 _USUAL_MFUS = (0.35, 0.4, 0.45, 0.5, 0.55)
 

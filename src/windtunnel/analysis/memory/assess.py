@@ -1,16 +1,102 @@
-"""From a trace and a card to the memory section of a report."""
+"""The memory section of a report: the peak, who holds it, what grows, its course through a step, and its snapshot."""
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
-from windtunnel.analysis.memory.breakdown import break_down
-from windtunnel.analysis.memory.growth import find_growth
-from windtunnel.analysis.memory.lives import list_lives
-from windtunnel.analysis.memory.replay import least_reserved_bytes, replay
+from windtunnel.analysis.memory.lifetimes import Life, Replay, least_reserved_bytes, list_lives, replay
+from windtunnel.core.allocator import Block, CachingAllocator
+from windtunnel.core.allocator.settings import MIN_BLOCK_BYTES, round_up
 from windtunnel.core.hardware import Gpu
-from windtunnel.core.results.run import Memory, Moment
-from windtunnel.core.trace.entries import Alloc, Entry, Outside
-from windtunnel.core.trace.shared import users_line
+from windtunnel.core.results.run import Categories, Growth, LineShare, Memory, MemorySample, ModuleShare, Moment
+from windtunnel.core.trace.entries import Alloc, BackwardBegins, Entry, Free, Outside
+from windtunnel.core.trace.growth import WINDOW_STEPS, growth_per_step
+from windtunnel.core.trace.modules import without_indices
+from windtunnel.core.trace.shared import Context, Frame, users_line
 from windtunnel.core.trace.steps import Steps
+
+
+class Holding(NamedTuple):
+    life: Life
+    size_bytes: int
+    """After the allocator's rounding."""
+    category: str
+
+
+def holdings(
+    entries: Sequence[Entry], lives: Sequence[Life], steps: Steps, played: Replay, span: range
+) -> Iterator[Holding]:
+    """The blocks that are alive at some position of the span."""
+    backwards = [position for position, entry in enumerate(entries) if type(entry) is BackwardBegins]
+    for life in lives:
+        if life.start < span.stop and life.end > span.start and life.id in played.block_bytes:
+            category = life.role or _categorise(life, steps, backwards, is_freed=life.end < len(entries))
+            yield Holding(life, played.block_bytes[life.id], category)
+
+
+def _categorise(life: Life, steps: Steps, backwards: list[int], *, is_freed: bool) -> str:
+    context = life.context
+    if life.use != "tensor":
+        return "other" if life.use == "workspace" else "temporaries"
+    is_from_set_up = not is_freed and not context.module and steps.number_at(life.start) == 1
+    if is_from_set_up or _count_within(steps.ends, life) > 1:
+        return "other"
+    if context.phase != "forward":
+        return "activations" if context.phase == "recompute" else "temporaries"
+    is_inference = bool(context.module) and not (context.grad_enabled and backwards)
+    return "activations" if is_inference or _count_within(backwards, life) else "temporaries"
+
+
+def _count_within(positions: list[int], life: Life) -> int:
+    return bisect_left(positions, life.end) - bisect_left(positions, life.start)
+
+
+_LISTED = 20
+
+
+def break_down(
+    entries: Sequence[Entry], lives: Sequence[Life], steps: Steps, played: Replay
+) -> tuple[Categories, list[ModuleShare], list[LineShare]]:
+    categories: Counter[str] = Counter()
+    modules: Counter[str] = Counter()
+    lines: Counter[tuple[str | None, int | None]] = Counter()
+    for each in holdings(entries, lives, steps, played, range(played.peak_position, played.peak_position + 1)):
+        categories[f"{each.category}_bytes"] += each.size_bytes
+        modules[without_indices(each.life.module)] += each.size_bytes
+        lines[each.life.context.source()] += each.size_bytes
+    cache = played.allocator.peak_reserved_bytes - played.allocator.peak_allocated_bytes
+    return (
+        Categories(**categories, cache_bytes=cache),
+        [ModuleShare(module=module, size_bytes=size) for module, size in modules.most_common(_LISTED)],
+        [LineShare(file=file, line=line, size_bytes=size) for (file, line), size in lines.most_common(_LISTED)],
+    )
+
+
+def find_growth(lives: Sequence[Life], steps: Steps, room_bytes: int, failed_step: int | None) -> Growth | None:
+    """`room_bytes` is what the card has to spare at the end of the trace."""
+    held = _held_at_ends(lives, steps.ends[1:][-WINDOW_STEPS:])
+    rate = growth_per_step([sum(each.values()) for each in held])
+    if not rate:
+        return None
+    by_line: Counter[tuple[str | None, int | None]] = Counter()
+    for context, size in held[-1].items():
+        by_line[context.source()] += size
+    for context, size in held[0].items():
+        by_line[context.source()] -= size
+    (file, line), _ = by_line.most_common(1)[0]
+    overflow_step = failed_step or len(steps.ends) + int(max(room_bytes, 0) / rate) + 1
+    return Growth(bytes_per_step=round(rate), overflow_step=overflow_step, file=file, line=line)
+
+
+def _held_at_ends(lives: Sequence[Life], ends: list[int]) -> list[Counter[Context]]:
+    held: list[Counter[Context]] = [Counter() for _ in ends]
+    for life in lives:
+        for each in held[bisect_right(ends, life.start) : bisect_right(ends, life.end)]:
+            each[life.context] += round_up(life.size_bytes, MIN_BLOCK_BYTES)
+    return held
+
 
 CONTEXT_BYTES = 512 << 20
 """The CUDA context and its loaded kernels. Out-of-memory messages of running jobs imply 0.33 to 0.69 GiB."""
@@ -60,3 +146,80 @@ def _moment(entries: Sequence[Entry], steps: Steps, position: int) -> Moment:
         return Moment(step=1, phase="forward", file=None, line=None)
     file, line = users_line(entry.context.stack)  # The line that runs at that moment: in backward, the call to it.
     return Moment(step=steps.number_at(position), phase=entry.context.phase, file=file, line=line)
+
+
+_SAMPLES = 240
+
+
+def profile_step(entries: Sequence[Entry], steps: Steps, gpu: Gpu) -> list[MemorySample]:
+    """Of the step that holds the peak. Its allocations fall into equal stretches, and each gives its fullest moment."""
+    played = replay(entries, usable_bytes(gpu), gpu.capacity_bytes)
+    bounds, step = [0, *steps.ends, len(entries)], steps.number_at(played.peak_position)
+    span = range(bounds[step - 1], bounds[step])
+    held: Counter[str] = Counter()
+    changes: defaultdict[int, list[tuple[str, int]]] = defaultdict(list)
+    for each in holdings(entries, list_lives(entries), steps, played, span):
+        changes[max(each.life.start, span.start)].append((f"{each.category}_bytes", each.size_bytes))
+        changes[each.life.end].append((f"{each.category}_bytes", -each.size_bytes))
+    count = sum(type(entries[position]) is Alloc for position in span)
+    fullest: dict[int, tuple[int, MemorySample]] = {}
+    seen = 0
+    for position in span:
+        for category, size in changes.get(position, ()):
+            held[category] += size
+        if type(entry := entries[position]) is Alloc:
+            stretch, seen = seen * _SAMPLES // count, seen + 1
+            if held.total() > fullest.get(stretch, (-1,))[0]:
+                fullest[stretch] = held.total(), MemorySample(phase=entry.context.phase, by_category=Categories(**held))
+    return [sample for _, sample in fullest.values()]
+
+
+_FORMAT = 1
+
+
+def make_snapshot(entries: Sequence[Entry], gpu: Gpu) -> dict[str, Any]:
+    history = _History()
+    segments = replay(entries, usable_bytes(gpu), gpu.capacity_bytes, history.watch).allocator.segments()
+    for block in (block for segment in segments for block in segment["blocks"]):
+        block["frames"] = history.live[block["address"]]["frames"] if block["address"] in history.live else []
+    return {"windtunnel_snapshot": _FORMAT, "segments": segments, "device_traces": [history.events]}
+
+
+class _History:
+    def __init__(self) -> None:
+        self.events: list[dict[str, Any]] = []
+        self.live: dict[int, dict[str, Any]] = {}
+        """The event that allocated each live block, by its address."""
+        self._segments: set[tuple[int, int, int]] = set()
+        self._seen = 0, 0
+        self._frames = cache(_frames)
+
+    def watch(self, allocator: CachingAllocator, entry: Entry, block: Block | None) -> None:
+        if (now := (allocator.reserved_bytes, allocator.retries)) != self._seen:
+            self._seen = now
+            self._follow_segments(allocator)
+        if type(entry) is Alloc and block:
+            frames = self._frames(entry.context.stack)
+            self.live[block.address] = self._add("alloc", block.address, entry.size_bytes, entry.context.stream, frames)
+        elif type(entry) is Free and block:
+            made = self.live.pop(block.address)
+            for action in ("free_requested", "free_completed"):
+                self._add(action, made["addr"], made["size"], made["stream"], made["frames"])
+
+    def _follow_segments(self, allocator: CachingAllocator) -> None:
+        segments = {(each["address"], each["total_size"], each["stream"]) for each in allocator.segments()}
+        for action, changed in (("free", self._segments - segments), ("alloc", segments - self._segments)):
+            for address, size, stream in sorted(changed):
+                self._add(f"segment_{action}", address, size, stream, [])
+        self._segments = segments
+
+    def _add(self, action: str, address: int, size: int, stream: int, frames: list[Any]) -> dict[str, Any]:
+        """A rehearsal has no clock, so an event's time is its number."""
+        event = {"action": action, "addr": address, "size": size, "stream": stream, "frames": frames}
+        self.events.append(event | {"time_us": len(self.events)})
+        return event
+
+
+def _frames(stack: Frame | None) -> list[dict[str, Any]]:
+    frames = stack.outwards() if stack else ()
+    return [{"filename": frame.file, "line": frame.line, "name": frame.function} for frame in frames]

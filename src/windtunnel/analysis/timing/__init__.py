@@ -1,9 +1,8 @@
 """From a trace and a card to time. docs/time.md describes the model."""
 
-from windtunnel.analysis.timing.assumptions import time_assumptions
-from windtunnel.analysis.timing.estimate import estimate_time, kernel_seconds, predict_step_seconds
-from windtunnel.analysis.timing.precision import Precision, kernel_precision
-from windtunnel.analysis.timing.spans import predict_spans
+from windtunnel.analysis.timing.card import Precision, kernel_precision
+from windtunnel.analysis.timing.estimate import estimate_time, kernel_seconds, predict_step_seconds, time_assumptions
+from windtunnel.analysis.timing.timeline import predict_spans
 
 __all__ = [
     "Precision",

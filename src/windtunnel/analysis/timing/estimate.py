@@ -1,25 +1,83 @@
 """From a trace and a card to the time of a steady step, and what it is made of."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import asdict
 
-from windtunnel.analysis.timing import shares
-from windtunnel.analysis.timing.card import Card
-from windtunnel.analysis.timing.kernels.families import UNKNOWN, device_seconds
-from windtunnel.analysis.timing.precision import Precision
-from windtunnel.analysis.timing.spread import step_range
+from windtunnel.analysis.timing.card import Card, Precision
+from windtunnel.analysis.timing.kernels.families import UNKNOWN, KernelTime, device_seconds
 from windtunnel.analysis.timing.throughput import count_inputs
-from windtunnel.analysis.timing.timeline import Scale, mean_step_seconds
+from windtunnel.analysis.timing.timeline import Scale, Work, mean_step_seconds, price_steps
 from windtunnel.analysis.timing.transfers import links_crossed
-from windtunnel.analysis.timing.work import Work, price_steps
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect, Link
-from windtunnel.core.results.time import StepParts, Time
+from windtunnel.core.results.run import StepParts, Time, TimeShare
 from windtunnel.core.trace.entries import Collective, Entry, Launch, LoaderWait
-from windtunnel.core.trace.shared import Kernel
+from windtunnel.core.trace.modules import without_indices
+from windtunnel.core.trace.shared import Context, Kernel
 from windtunnel.core.trace.steps import Steps
+
+_MAX_SHARES = 20
+
+
+def _shares_by(name_of: Callable[[Context, KernelTime], str], steps: list[list[Work]]) -> list[TimeShare]:
+    """The largest first."""
+    groups: defaultdict[str, list[float]] = defaultdict(list)
+    for step in steps:
+        for entry, time in step:
+            if type(entry) is Launch:
+                groups[name_of(entry.context, time)].append(time.seconds)
+    shares = [
+        TimeShare(name=name, seconds=sum(seconds) / len(steps), calls=len(seconds) / len(steps))
+        for name, seconds in groups.items()
+    ]
+    return sorted(shares, key=lambda share: -share.seconds)[:_MAX_SHARES]
+
+
+def _family_of(context: Context, time: KernelTime) -> str:
+    return "optimizer" if context.phase == "optimizer" and not time.useful_flops else time.family
+
+
+def _module_of(context: Context, time: KernelTime) -> str:
+    return without_indices(context.module) or ("(optimizer)" if context.phase == "optimizer" else "")
+
+
+def _phase_of(context: Context, time: KernelTime) -> str:
+    return context.phase
+
+
+# The range around a prediction. docs/time.md gives the errors that each factor comes from.
+
+_KERNELS = {True: (0.9, 1.13), False: (0.75, 1.3)}
+"""By whether the card was measured."""
+_HOST = 0.6, 1.8
+_COPIES = 0.7, 1.6
+_UNKNOWN_KERNELS = 1, 20
+_NVLINK, _OTHER_LINKS = (0.8, 1.4), (0.6, 3.0)
+
+
+def step_range(steps: list[list[Work]], links: list[Link], *, is_measured: bool) -> tuple[float, float]:
+    """The step is played with all at its fastest and at its slowest, so only what bounds it widens the range."""
+    communication = _NVLINK if all(link.name == "nvlink" for link in links) else _OTHER_LINKS
+    fast, slow = map(Scale, _KERNELS[is_measured], _UNKNOWN_KERNELS, _HOST, communication, _COPIES)
+    return mean_step_seconds(steps, fast), mean_step_seconds(steps, slow)
+
+
+_HOST_MATTERS_FROM = 0.1
+
+
+def time_assumptions(time: Time) -> Iterator[str]:
+    if not time.step_seconds or not time.parts:
+        return
+    if time.basis == "specification":
+        precision = f" in {time.mfu_precision}" if time.mfu_precision else ""
+        yield f"No kernels were measured on this card{precision}, so time comes from its data sheet, in a wider range."
+    if time.parts.host_seconds > _HOST_MATTERS_FROM * time.step_seconds:
+        yield "The host takes 10 to 130 µs an operator, as a recent server does, and no time for other Python."
+    if time.links:
+        yield f"All ranks keep pace, and are joined by {' and '.join(time.links)} (see --interconnect)."
+
 
 _STARVED_FROM = 1.1
 _FP32 = Precision("cuda-cores", "fp32")
@@ -58,9 +116,9 @@ def estimate_time(
     precision = max(flops, key=flops.__getitem__, default=_FP32)
     is_measured, links = card.is_measured(precision), _links(work, card, interconnect)
     parts, (tokens, samples) = _parts(work, step), count_inputs(work)
-    waits = _per_step(work, lambda each: each.price.host_seconds * (type(each.entry) is LoaderWait))
+    waits = _per_step(work, lambda each: each.time.host_seconds * (type(each.entry) is LoaderWait))
     starved = mean_step_seconds(work, Scale(loader=1)) if waits else step
-    unknown = (each.entry for one in work for each in one if each.price.family == UNKNOWN)
+    unknown = (each.entry for one in work for each in one if each.time.family == UNKNOWN)
     return Time(
         step_seconds=step,
         step_seconds_range=step_range(work, links, is_measured=is_measured),
@@ -78,9 +136,9 @@ def estimate_time(
         starved_step_seconds=starved if starved > _STARVED_FROM * step else None,
         links=[_describe(link) for link in links],
         unknown_kernels=sorted({each.kernel.operator for each in unknown if type(each) is Launch}),
-        by_family=shares.shares_by(shares.family, work),
-        by_module=shares.shares_by(shares.module, work),
-        by_phase=shares.shares_by(shares.phase, work),
+        by_family=_shares_by(_family_of, work),
+        by_module=_shares_by(_module_of, work),
+        by_phase=_shares_by(_phase_of, work),
     )
 
 
@@ -101,11 +159,11 @@ def _lacking_rate(card: Card, precisions: list[Precision]) -> str | None:
 
 def _parts(steps: list[list[Work]], step: float) -> StepParts:
     """Collectives and then copies are taken away, to see what each adds. What is left beside kernels is the host."""
-    families = {each.price.family for one in steps for each in one}
+    families = {each.time.family for one in steps for each in one}
     alone = mean_step_seconds(steps, Scale(communication=0)) if "communication" in families else step
     resident = mean_step_seconds(steps, Scale(communication=0, copies=0)) if "copies" in families else alone
-    kernels = _per_step(steps, lambda each: each.price.seconds * (type(each.entry) is Launch))
-    arithmetic = _per_step(steps, lambda each: each.price.seconds * each.price.is_arithmetic)
+    kernels = _per_step(steps, lambda each: each.time.seconds * (type(each.entry) is Launch))
+    arithmetic = _per_step(steps, lambda each: each.time.seconds * each.time.is_arithmetic)
     return StepParts(
         arithmetic_seconds=arithmetic,
         memory_seconds=max(kernels - arithmetic, 0),

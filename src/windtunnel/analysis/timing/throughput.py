@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from windtunnel.analysis.timing.work import Work
+from windtunnel.analysis.timing.timeline import Work
 from windtunnel.core.trace.entries import BackwardBegins, Launch
 from windtunnel.core.trace.modules import without_indices
 from windtunnel.core.trace.shared import Context, Kernel
 
-_MOST_IMAGE_CHANNELS = 4
+_MAX_IMAGE_CHANNELS = 4
 # A second vocabulary has over this share of the first one's rows and width. A table of positions seldom has.
 _LIKE_SHARE = 0.25
 
@@ -99,4 +99,4 @@ def _lookup_sizes(kernel: Kernel) -> tuple[int, int, int] | None:
 def _samples(launches: list[Launch]) -> int:
     first = next((kernel for _, kernel in launches if kernel.flops and kernel.name == "convolution"), None)
     shape = first.arguments["input"].shape if first else None
-    return int(shape[0]) if shape and shape[1] <= _MOST_IMAGE_CHANNELS else 0
+    return int(shape[0]) if shape and shape[1] <= _MAX_IMAGE_CHANNELS else 0

@@ -1,18 +1,85 @@
 """Plays a step: the host runs ahead and queues work, and each stream does its own in order."""
 
 from collections import Counter, defaultdict, deque
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple, cast, get_args
 
-from windtunnel.analysis.timing.kernels.families import UNKNOWN, Price
-from windtunnel.analysis.timing.work import Work
-from windtunnel.core.trace.entries import Collective, Copy, Launch, LoaderWait, StreamEvent, Sync
+from msgspec.structs import replace
+
+from windtunnel.analysis.timing.card import Card
+from windtunnel.analysis.timing.kernels.families import UNKNOWN, KernelTime, kernel_time
+from windtunnel.analysis.timing.transfers import collective_seconds, copy_seconds
+from windtunnel.core.hardware import Gpu
+from windtunnel.core.hardware.links import Interconnect
+from windtunnel.core.results.run import Span
+from windtunnel.core.trace.entries import BackwardBegins, Collective, Copy, Entry, Launch, LoaderWait, StreamEvent, Sync
+from windtunnel.core.trace.shared import Context, Kernel
+from windtunnel.core.trace.steps import Steps
+from windtunnel.core.units.numbers import format_bytes
+
+Timed = Launch | Copy | Collective | Sync | StreamEvent | LoaderWait | BackwardBegins
+
+_TIMED = frozenset(get_args(Timed))
+_HOST_SECONDS = {
+    Copy: 12e-6,
+    Collective: 40e-6,
+    Sync: 8e-6,  # Once the device is done, for the thread to wake.
+    StreamEvent: 4e-6,
+    BackwardBegins: 100e-6,  # To hand over to autograd's thread.
+}
+
+
+class Work(NamedTuple):
+    entry: Timed
+    time: KernelTime
+
+
+def price_steps(
+    entries: Sequence[Entry], spans: list[range], card: Card, interconnect: Interconnect
+) -> list[list[Work]]:
+    timed = [[each for each in entries[span.start : span.stop] if type(each) in _TIMED] for span in spans]
+    steps = cast(list[list[Timed]], timed)
+    times = _time_kernels(Counter(each.kernel for step in steps for each in step if type(each) is Launch), card)
+
+    def time_of(entry: Timed) -> KernelTime:
+        if type(entry) is Launch:
+            return times[entry.kernel]
+        if type(entry) is Copy:
+            return KernelTime("copies", copy_seconds(entry, card), _HOST_SECONDS[Copy])
+        if type(entry) is Collective:
+            return KernelTime("communication", collective_seconds(entry, card, interconnect), _HOST_SECONDS[Collective])
+        if type(entry) is LoaderWait:
+            return KernelTime("loader", 0, entry.seconds)
+        return KernelTime("order", 0, _HOST_SECONDS[type(entry)])
+
+    @cache  # Steps repeat each other's entries.
+    def calibrated(entry: Timed) -> Work:
+        time, scale = time_of(entry), card.time_scale
+        if scale == 1 or type(entry) is LoaderWait:
+            return Work(entry, time)
+        return Work(entry, time._replace(seconds=time.seconds * scale, host_seconds=time.host_seconds * scale))
+
+    return [list(map(calibrated, step)) for step in steps]
+
+
+def _time_kernels(counts: Counter[Kernel], card: Card) -> dict[Kernel, KernelTime]:
+    """The more of its time a card spends on its Tensor Cores, the lower the clock that its power limit allows."""
+    times = {kernel: kernel_time(kernel, card) for kernel in counts}
+    hot = [kernel for kernel, each in times.items() if each.is_arithmetic and each.is_on_tensor_cores]
+    if hot and card.is_power_limited:
+        hot_seconds, seconds = (sum(times[each].seconds * counts[each] for each in some) for some in (hot, counts))
+        slowdown = 1 + card.fit.jobs.full_duty_slowdown * (hot_seconds / seconds) ** 2
+        times |= {kernel: times[kernel]._replace(seconds=times[kernel].seconds * slowdown) for kernel in hot}
+    return times
+
 
 # The driver blocks the host once about this many launches wait.
 _QUEUE_DEPTH = 1024
 # NCCL's kernels hold SMs and use memory. Those that run beside one lose this share of its time.
 _CONTENTION = 0.1
 # A small pageable copy to the device travels with the launch, so the host does not wait for it.
-_LARGEST_QUEUED_COPY_BYTES = 64 << 10
+_MAX_QUEUED_COPY_BYTES = 64 << 10
 
 
 class Scale(NamedTuple):
@@ -54,7 +121,7 @@ class Timeline:
         do, launch = self._do, self._launch
         for work in step:
             if type(work.entry) is Launch:  # Nearly all are, so this is where a comparison of cards spends its time.
-                launch(work.entry.context.stream, work.price)
+                launch(work.entry.context.stream, work.time)
             else:
                 do(work)
 
@@ -68,24 +135,24 @@ class Timeline:
         return placed
 
     def _do(self, work: Work) -> tuple[float, float]:
-        entry, price = work
+        entry, time = work
         if type(entry) is Launch:
-            return self._launch(entry.context.stream, price)
+            return self._launch(entry.context.stream, time)
         if type(entry) is Sync:
             self._host = max(self._host, self._awaited(entry))
-        self._host += price.host_seconds * (self._scale.loader if type(entry) is LoaderWait else self._scale.host)
+        self._host += time.host_seconds * (self._scale.loader if type(entry) is LoaderWait else self._scale.host)
         if type(entry) is Collective:
-            return self._communicate(entry, price.seconds * self._scale.communication)
+            return self._communicate(entry, time.seconds * self._scale.communication)
         if type(entry) is Copy:
-            return self._copy(entry, price.seconds * self._scale.copies)
+            return self._copy(entry, time.seconds * self._scale.copies)
         if type(entry) is StreamEvent:
             self._order(entry)
         return self._host, self._host
 
-    def _launch(self, stream: int, price: Price) -> tuple[float, float]:
+    def _launch(self, stream: int, time: KernelTime) -> tuple[float, float]:
         scale, streams = self._scale, self._streams
-        seconds = price.seconds * (scale.unknown_kernels if price.family == UNKNOWN else scale.kernels)
-        ready, room, free = self._host + price.host_seconds * scale.host, self._queue[0], streams[stream]
+        seconds = time.seconds * (scale.unknown_kernels if time.family == UNKNOWN else scale.kernels)
+        ready, room, free = self._host + time.host_seconds * scale.host, self._queue[0], streams[stream]
         host = self._host = ready if ready > room else room  # Twice as fast as with `max`.
         start = host if host > free else free
         end = streams[stream] = start + seconds
@@ -106,7 +173,7 @@ class Timeline:
 
     def _copy(self, copy: Copy, seconds: float) -> tuple[float, float]:
         start, end = self._transfer(copy.context.stream, copy.to_device, seconds)
-        if not copy.pinned and not (copy.to_device and copy.size_bytes <= _LARGEST_QUEUED_COPY_BYTES):
+        if not copy.pinned and not (copy.to_device and copy.size_bytes <= _MAX_QUEUED_COPY_BYTES):
             self._host = end
         return start, end
 
@@ -130,9 +197,9 @@ class Timeline:
 def warmed_up(steps: list[list[Work]], scale: Scale) -> Timeline:
     """A timeline in which the host is as far ahead of the device as it is in a steady step."""
     busy: Counter[int] = Counter()
-    for entry, price in steps[0]:
+    for entry, time in steps[0]:
         if type(entry) is Launch:
-            busy[entry.context.stream] += price.seconds  # type: ignore[assignment]
+            busy[entry.context.stream] += time.seconds  # type: ignore[assignment]
     timeline = Timeline(max(busy, key=busy.__getitem__, default=0), scale)
     timeline.play(steps[0])
     return timeline
@@ -144,3 +211,52 @@ def mean_step_seconds(steps: list[list[Work]], scale: Scale) -> float:
     for step in steps:
         timeline.play(step)
     return (timeline.end - start) / len(steps)
+
+
+_MAX_SHAPES = 4
+
+
+def predict_spans(
+    entries: Sequence[Entry], steps: Steps, gpu: Gpu, *, interconnect: Interconnect | None = None
+) -> list[Span]:
+    """The last steady step, from the moment at which the host begins it. Empty where there is none."""
+    work = price_steps(entries, steps.steady_spans[-1:], Card.of(gpu), interconnect or Interconnect())
+    placed = warmed_up(work, Scale()).place(work[0]) if work else []
+    source = cache(Context.source)
+    return [span for each in placed for span in _spans(each, placed[0].host_start, source(each.work.entry.context))]
+
+
+def _spans(placed: Placed, origin: float, source: tuple[str | None, int | None]) -> Iterator[Span]:
+    (entry, time), context = placed.work, placed.work.entry.context
+    name, shapes = _describe(entry)
+    if not name:
+        return
+    on_host = Span(
+        track="host",
+        name=name,
+        category="wait" if type(entry) is Sync else time.family,
+        start_seconds=placed.host_start - origin,
+        seconds=placed.host_end - placed.host_start,
+        phase=context.phase,
+        module=context.module,
+        file=source[0],
+        line=source[1],
+        shapes=shapes,
+    )
+    yield on_host
+    if seconds := placed.device_end - placed.device_start:
+        yield replace(
+            on_host, track=f"stream {context.stream}", start_seconds=placed.device_start - origin, seconds=seconds
+        )
+
+
+def _describe(entry: Timed) -> tuple[str, str]:
+    if type(entry) is Launch:
+        inputs = entry.kernel.inputs
+        shapes = [f"{each.dtype}{each.shape}" for each in inputs[:_MAX_SHAPES]] + ["..."] * (len(inputs) > _MAX_SHAPES)
+        return entry.kernel.name, ", ".join(shapes)
+    if type(entry) is Collective:
+        return entry.operation, f"{format_bytes(entry.size_bytes)} over {len(entry.group.ranks):,} ranks"
+    if type(entry) is Copy:
+        return f"copy to the {'device' if entry.to_device else 'host'}", format_bytes(entry.size_bytes)
+    return (f"wait: {entry.cause}" if type(entry) is Sync else ""), ""

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from ...core.allocator import Block, CachingAllocator, OutOfMemory, Settings, settings_text
-from ...core.allocator.addresses import falling_addresses
+from ...core.allocator import Block, CachingAllocator, OutOfMemory, Settings, falling_addresses, settings_text
 from ...core.trace.entries import (
     Alloc,
     AllocatorSettings,

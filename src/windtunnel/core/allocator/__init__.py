@@ -1,7 +1,6 @@
 """PyTorch's CUDA caching allocator as a pure model. Standard library only, so both processes can run it."""
 
-from .addresses import falling_addresses
-from .blocks import Block
+from .blocks import Block, falling_addresses
 from .caching import CachingAllocator, OutOfMemory
 from .settings import Settings, settings_text
 

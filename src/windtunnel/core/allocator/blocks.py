@@ -3,9 +3,38 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from typing import Any
 
 from .stats import PoolStats
+
+# Made-up addresses for new segments. Their order decides between free blocks of one size.
+
+
+def rising_addresses() -> Callable[[int], int]:
+    """A tie goes to the older segment, which is PyTorch's own rule since 2.13."""
+    end = 1 << 44
+
+    def place(size: int) -> int:
+        nonlocal end
+        end += size
+        return end - size
+
+    return place
+
+
+def falling_addresses() -> Callable[[int], int]:
+    """A tie goes to the newer segment. Before 2.13 it went to the lower address, and on Linux those mostly fall."""
+    start = 1 << 62
+
+    def place(size: int) -> int:
+        nonlocal start
+        start -= size
+        return start
+
+    return place
+
 
 FREE, ALLOCATED, AWAITING_STREAMS, UNMAPPED, RETURNED = range(5)
 """A block's state. A returned block is no longer part of its segment: it only tells its holder what it was."""
@@ -119,3 +148,42 @@ class Pool:
                 block.absorb(neighbour)
                 joined += 1
         return joined
+
+
+_STATES = {ALLOCATED: "active_allocated", AWAITING_STREAMS: "active_pending_free", FREE: "inactive"}
+
+
+def describe_segments(segments: Iterable[Segment]) -> list[dict[str, Any]]:
+    """Each mapped stretch of an expandable segment counts as a segment of its own."""
+    return [
+        _describe(segment, list(blocks))
+        for segment in sorted(segments, key=lambda segment: segment.address)
+        for mapped, blocks in groupby(segment, key=lambda block: block.state != UNMAPPED)
+        if mapped
+    ]
+
+
+def _describe(segment: Segment, blocks: list[Block]) -> dict[str, Any]:
+    return {
+        "device": 0,
+        "address": blocks[0].address,
+        "total_size": sum(block.size for block in blocks),
+        "allocated_size": sum(block.size for block in blocks if block.state == ALLOCATED),
+        "active_size": sum(block.size for block in blocks if block.state != FREE),
+        "requested_size": sum(block.requested for block in blocks),
+        "stream": segment.pool.stream,
+        "segment_type": "small" if segment.pool.small else "large",
+        "segment_pool_id": (0, 0),
+        "is_expandable": bool(segment.page_bytes),
+        "frames": [],
+        "blocks": [
+            {
+                "address": block.address,
+                "size": block.size,
+                "requested_size": block.requested,
+                "state": _STATES[block.state],
+                "frames": [],
+            }
+            for block in blocks
+        ],
+    }

@@ -5,11 +5,9 @@ from math import inf
 from typing import Any
 
 from . import expandable
-from .addresses import rising_addresses
-from .blocks import ALLOCATED, AWAITING_STREAMS, FREE, RETURNED, Block, Pool
+from .blocks import ALLOCATED, AWAITING_STREAMS, FREE, RETURNED, Block, Pool, describe_segments, rising_addresses
 from .reserve import Reserve
 from .settings import MIN_BLOCK_BYTES, SMALL_BYTES, UNLIMITED, Settings
-from .snapshot import describe_segments
 from .stats import Stats
 
 

@@ -1,9 +1,7 @@
 """Sourced facts about GPUs."""
 
-from windtunnel.core.hardware.catalog import all_gpus, mig_profiles, mig_slices, short_names
-from windtunnel.core.hardware.gpu import PRECISIONS, Gpu, MigProfile
-from windtunnel.core.hardware.gpu_file import load_gpu_file
-from windtunnel.core.hardware.names import find_gpu
+from windtunnel.core.hardware.catalog import all_gpus, find_gpu, mig_profiles, mig_slices, short_names
+from windtunnel.core.hardware.gpu import PRECISIONS, Gpu, MigProfile, load_gpu_file
 
 __all__ = [
     "PRECISIONS",

@@ -7,7 +7,7 @@ import msgspec
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware.gpu import Gpu
-from windtunnel.core.hardware.tables import Row, read_table
+from windtunnel.core.tables import Row, read_table
 from windtunnel.core.units.numbers import parse_number
 
 USUAL_GPUS_PER_NODE = 8
@@ -22,7 +22,7 @@ _RATE_BOUNDS_BYTES_PER_SECOND = 1e6, 1e13
 _RDMA_FROM_BYTES_PER_SECOND = 12.5e9
 # Slower NVLink is a bridge between two cards, which a rented machine seldom has.
 _SWITCHED_NVLINK_FROM_BYTES_PER_SECOND = 150e9
-_MOST_CHARACTERS = 100
+_MAX_CHARACTERS = 100
 
 
 class Link(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,8 +65,8 @@ def parse_interconnect(text: str | None) -> Interconnect:
     """A link, a network or both, such as `pcie`, `nvlink+efa` or `400Gb/s`."""
     if text is None:
         return Interconnect()
-    if len(text) > _MOST_CHARACTERS:
-        raise _not_understood(text[:_MOST_CHARACTERS] + "...")
+    if len(text) > _MAX_CHARACTERS:
+        raise _not_understood(text[:_MAX_CHARACTERS] + "...")
     nodes, networks = [], []
     for part in re.split(r"[+;]|,(?![0-9])|(?<![0-9]),", text.strip().strip("\"'")):
         name = re.sub(
@@ -123,4 +123,4 @@ def _named(name: str) -> Link:
 
 @cache
 def _table() -> dict[str, Row]:
-    return {row["name"]: row for row in read_table("links")}
+    return {row["name"]: row for row in read_table(__file__, "links")}

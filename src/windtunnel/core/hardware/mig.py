@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from windtunnel.core.errors import InputError
-from windtunnel.core.hardware.catalog import mig_profiles
+from windtunnel.core.hardware.catalog import find_gpu, mig_profiles
 from windtunnel.core.hardware.gpu import Gpu, MigProfile
-from windtunnel.core.hardware.names import find_gpu
 
 # Every seven-slice card whose listing was found places its instances as this one does.
 REFERENCE_CARD = "h100-sxm"

@@ -7,10 +7,8 @@ from msgspec.structs import replace
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import mig
-from windtunnel.core.hardware.catalog import all_gpus, mig_profiles, mig_slices, short_names
-from windtunnel.core.hardware.gpu import Gpu, MigProfile
-from windtunnel.core.hardware.gpu_file import load_gpu_file
-from windtunnel.core.hardware.names import find_gpu
+from windtunnel.core.hardware.catalog import all_gpus, find_gpu, mig_profiles, mig_slices, short_names
+from windtunnel.core.hardware.gpu import Gpu, MigProfile, load_gpu_file
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.gpus import GpusReport, MigInstance, MigLayout, MigSlice
 

@@ -25,7 +25,7 @@ class Price(msgspec.Struct, frozen=True, kw_only=True):
     is_spot: bool = False
 
 
-class Line(msgspec.Struct, frozen=True, kw_only=True):
+class BillLine(msgspec.Struct, frozen=True, kw_only=True):
     """One item of a bill. The lines add up to its totals."""
 
     name: LineName
@@ -52,7 +52,7 @@ class Cost(msgspec.Struct, frozen=True, kw_only=True):
     length_basis: str | None = None
     """Where `total_steps` comes from, in words."""
     price: Price | None = None
-    lines: list[Line] = []
+    lines: list[BillLine] = []
     best_checkpoint_interval_seconds: float | None = None
     meets_limits: bool | None = None
     """The deadline and the budget. True where there are none, and None where one could not be judged."""
@@ -89,7 +89,7 @@ class CostReport(Report, frozen=True, kw_only=True):
     peak_tflops: float
     mfu: float
     price: Price | None
-    lines: list[Line]
+    lines: list[BillLine]
     best_checkpoint_interval_seconds: float | None
     meets_limits: bool
     by_mfu: list[Scenario]

@@ -48,7 +48,7 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     detail: str | None = None
 
 
-class Offer(msgspec.Struct, frozen=True, kw_only=True):
+class Feature(msgspec.Struct, frozen=True, kw_only=True):
     feature: str
     available: bool | None
     reason: str | None = None
@@ -71,7 +71,7 @@ class Upgrade(msgspec.Struct, frozen=True, kw_only=True):
     extension_steps: list[str]
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
+class InstallPlan(msgspec.Struct, frozen=True, kw_only=True):
     """A combination that works by the tables."""
 
     torch: str
@@ -88,9 +88,9 @@ class DoctorReport(Report, frozen=True, kw_only=True):
     source: Source
     verdict: Verdict
     stack: StackSummary
-    plan: Plan | None
+    plan: InstallPlan | None
     probes: list[Probe]
-    offers: list[Offer]
+    offers: list[Feature]
     upgrades: list[Upgrade]
     missing: list[str]
     """What a paste does not show, and the verdict could depend on."""

@@ -12,7 +12,7 @@ Stage = Literal["loading", "optimizer"]
 PartName = Literal["tensors", "idle", "own-overhead", "other-processes", "outside", "unaccounted", "free"]
 
 
-class Cause(msgspec.Struct, frozen=True, kw_only=True):
+class OomCause(msgspec.Struct, frozen=True, kw_only=True):
     kind: CauseKind
     summary: str
     certain: bool = False
@@ -46,7 +46,7 @@ class ExplainedFailure(msgspec.Struct, frozen=True, kw_only=True):
     """Set where the traceback ends in a stage at which the batch takes no memory."""
 
 
-class Site(msgspec.Struct, frozen=True, kw_only=True):
+class CallSite(msgspec.Struct, frozen=True, kw_only=True):
     """Where memory was allocated: the innermost line outside torch, else what is known instead."""
 
     label: str
@@ -59,12 +59,12 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Holder(msgspec.Struct, frozen=True, kw_only=True):
-    site: Site
+    site: CallSite
     size_bytes: int
     block_count: int
 
 
-class Growth(Holder, frozen=True, kw_only=True):
+class SnapshotGrowth(Holder, frozen=True, kw_only=True):
     """What a site allocated during the recording and still held at its end, or at its last failure."""
 
     steady: bool
@@ -84,12 +84,12 @@ class SnapshotSummary(msgspec.Struct, frozen=True, kw_only=True):
     end_bytes: int
     holders: list[Holder]
     """At the peak, largest first."""
-    growth: list[Growth]
+    growth: list[SnapshotGrowth]
     timeline_bytes: list[int]
     """The most that was held in each of up to 60 equal stretches of events."""
 
 
-class Reading(msgspec.Struct, frozen=True, kw_only=True):
+class MemoryReading(msgspec.Struct, frozen=True, kw_only=True):
     gpu: str
     batch: int
     used_bytes: int | None
@@ -98,7 +98,7 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     looks_preallocated: bool = False
 
 
-class Forecast(msgspec.Struct, frozen=True, kw_only=True):
+class BatchForecast(msgspec.Struct, frozen=True, kw_only=True):
     """What the readings imply for one card."""
 
     gpu: str
@@ -112,9 +112,9 @@ class Forecast(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class OomReport(Report, frozen=True, kw_only=True):
-    cause: Cause
+    cause: OomCause
     failure: ExplainedFailure | None = None
     failure_count: int = 0
     snapshot: SnapshotSummary | None = None
-    readings: list[Reading] = msgspec.field(default_factory=list)
-    forecasts: list[Forecast] = msgspec.field(default_factory=list)
+    readings: list[MemoryReading] = msgspec.field(default_factory=list)
+    forecasts: list[BatchForecast] = msgspec.field(default_factory=list)

@@ -1,18 +1,232 @@
-"""The result of a rehearsal."""
+"""The result of `run` and `plan`, with its parts."""
 
+from collections.abc import Sequence
+from math import inf
 from typing import Literal
 
 import msgspec
 
 from windtunnel.core.results.advice import AttentionCall, TensorCores, Tried
-from windtunnel.core.results.common import Report, Status
-from windtunnel.core.results.compare import Candidate, comparison_status
+from windtunnel.core.results.common import Finding, Report, Status
 from windtunnel.core.results.cost import Cost
-from windtunnel.core.results.fit import Fit
 from windtunnel.core.results.guard import GuardReport
-from windtunnel.core.results.host import Host
-from windtunnel.core.results.time import Time
-from windtunnel.core.results.world import Ranks
+
+Bound = Literal["arithmetic", "memory", "host", "communication", "copies"]
+
+
+class StepParts(msgspec.Struct, frozen=True, kw_only=True):
+    """They add up to the step."""
+
+    arithmetic_seconds: float
+    """Kernels that are limited by their matrix products."""
+    memory_seconds: float
+    """All other kernels: they are limited by moving their tensors."""
+    host_seconds: float
+    """The card waits for Python to launch the next kernel."""
+    communication_seconds: float
+    """What collectives add. The part that is hidden behind kernels is not in it."""
+    copies_seconds: float
+    """What copies to and from the host add."""
+
+
+class TimeShare(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    seconds: float
+    """Of kernels, in one step."""
+    calls: float
+
+
+class Time(msgspec.Struct, frozen=True, kw_only=True):
+    """Of a steady step on one GPU of the job. The script's own data loading is left out, and given apart."""
+
+    step_seconds: float | None = None
+    step_seconds_range: tuple[float, float] | None = None
+    """Meant to hold the real time for nine jobs in ten."""
+    total_seconds: float | None = None
+    unknown_because: str | None = None
+    basis: Literal["measurements", "specification"] | None = None
+    """Whether kernels were measured on this card, in the precision that the job mostly uses."""
+    bound: Bound | None = None
+    """The largest of the parts."""
+    parts: StepParts | None = None
+    mfu: float | None = None
+    """The model's FLOPs in a step, over what the card's data sheet allows in that time in `mfu_precision`."""
+    mfu_precision: str | None = None
+    flops_per_step: float | None = None
+    """Of matrix products, without recomputation and without what a causal mask skips."""
+    tokens_per_step: float | None = None
+    samples_per_step: float | None = None
+    tokens_per_second: float | None = None
+    samples_per_second: float | None = None
+    loader_wait_seconds: float | None = None
+    """How long the script waited for its DataLoader in a step, on the machine of the rehearsal."""
+    starved_step_seconds: float | None = None
+    """The step with those waits, where they would make it notably longer."""
+    links: list[str] = []
+    """Those that the step's collectives cross."""
+    unknown_kernels: list[str] = []
+    """Operators that have no model. They count only for their bytes, so the step may be much longer."""
+    by_family: list[TimeShare] = []
+    by_module: list[TimeShare] = []
+    """With `*` for an index, so that repeated layers count together."""
+    by_phase: list[TimeShare] = []
+
+
+class Span(msgspec.Struct, frozen=True, kw_only=True):
+    """One thing that happens in a predicted step."""
+
+    track: str
+    """`host`, or `stream N`."""
+    name: str
+    category: str
+    start_seconds: float
+    seconds: float
+    phase: str
+    module: str
+    file: str | None
+    line: int | None
+    shapes: str = ""
+
+
+class HostParts(msgspec.Struct, frozen=True, kw_only=True):
+    """What holds one rank's host memory at its peak."""
+
+    process_bytes: int = 0
+    """Python, its libraries and the script's data."""
+    weights_bytes: int = 0
+    """Large tensors on the host: a model being built, loaded or saved, and offloaded state."""
+    pinned_bytes: int = 0
+    workers_bytes: int = 0
+    """Private to the loaders' processes."""
+    shared_bytes: int = 0
+
+
+class Host(msgspec.Struct, frozen=True, kw_only=True):
+    memory_bytes: int
+    """For one machine, with each of its ranks taken to be like the one rehearsed. Without CUDA's own libraries."""
+    running_memory_bytes: int | None
+    """The same, after the first step: lower where loading the model sets the peak."""
+    shared_memory_bytes: int
+    """Of /dev/shm, for one machine. It is part of the memory above."""
+    ranks_per_machine: int
+    by_part: HostParts
+    checkpoint_bytes: int | None
+    """For the whole job. None where it neither saves nor trains."""
+    checkpoint_basis: Literal["saved", "state"] | None
+    """What the script wrote between two steps, or else the trained weights and the optimizer's state."""
+    frozen_weights_bytes: int | None
+    """What a checkpoint of the `state` basis adds, if it holds the frozen weights and the buffers too."""
+
+
+class Traffic(msgspec.Struct, frozen=True, kw_only=True):
+    """The collectives of one kind and group size in the last step that was seen."""
+
+    operation: str
+    backend: str
+    group_size: int
+    node_count: int
+    count: int
+    size_bytes: int
+    """Their sum, each counted as its whole tensor, gathered."""
+
+
+class Ranks(msgspec.Struct, frozen=True, kw_only=True):
+    rank: int
+    """The one that was rehearsed. Memory figures are its own."""
+    gpus_per_node: int
+    collectives: list[Traffic]
+    """Largest first."""
+
+
+Outcome = Literal["fits", "out-of-memory", "no-verdict", "failed"]
+Limit = Literal["memory", "growth", "upper-bound", "failure", "levels-off", "no-effect"]
+
+
+class FitTrial(msgspec.Struct, frozen=True, kw_only=True):
+    """One rehearsal of the search."""
+
+    value: int
+    outcome: Outcome
+    needed_bytes: int | None = None
+    """As in the report's `memory`. None where the script failed."""
+    error: str | None = None
+
+
+class Fit(msgspec.Struct, frozen=True, kw_only=True):
+    option: str
+    """What was varied, as the user named it."""
+    largest: int | None
+    """The largest value that was seen to fit. None where none does, or where memory does not follow the value."""
+    limited_by: Limit
+    """Only `memory` and `growth` mean that the next value was rehearsed and does not fit."""
+    recommended: int | None = None
+    """A round value, seen to fit, that leaves about a tenth of the card free."""
+    projected: int | None = None
+    """About where the card would be full, when the search ended before that. Never rehearsed."""
+    fixed_bytes: int | None = None
+    """With the CUDA context, and without the allocator's slack."""
+    bytes_per_sample: int | None = None
+    """For each unit of the value, at the moment of the peak."""
+    reported_value: int
+    """The value at which the rest of the report was rehearsed."""
+    trials: list[FitTrial]
+    """In the order they were made."""
+
+    @property
+    def status(self) -> Status:
+        if self.largest is not None:
+            return Status.GOOD
+        return Status.BAD if self.limited_by in ("memory", "no-effect") else Status.NO_VERDICT
+
+
+class Candidate(msgspec.Struct, frozen=True, kw_only=True):
+    """The job on one card. Fields mean what they mean in a rehearsal's report."""
+
+    gpu: str
+    gpu_count: int
+    capacity_bytes: int
+    fits: bool | None = None
+    is_narrow: bool = False
+    needed_bytes: int | None = None
+    error: str | None = None
+    """Why the script could not be rehearsed on this card."""
+    step_seconds: float | None = None
+    step_seconds_range: tuple[float, float] | None = None
+    total_seconds: float | None = None
+    cost: Cost = Cost()
+    micro_batch: int | None = None
+    """With a global batch, this times `accumulation_steps` times `gpu_count` is that batch."""
+    accumulation_steps: int | None = None
+    """None where no global batch was given."""
+    smallest_mig_slice: str | None = None
+    """The smallest part of this card that the job fits on."""
+    was_rehearsed: bool = True
+    """False where another card's rehearsal holds for this one."""
+    is_like_for_like: bool = True
+    """False where a step does other work here than on the card of `--gpu`, and the cost counts steps."""
+    findings: list[Finding] = []
+    """The errors and warnings on this card, without the advice."""
+
+    @property
+    def qualifies(self) -> bool:
+        return bool(self.fits and self.cost.meets_limits)
+
+    @property
+    def seconds(self) -> float:
+        """What speeds are compared by. Steps of different batches are alike only as whole runs."""
+        return self.total_seconds or self.step_seconds or inf
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.error is None and (self.fits is None or (self.fits and self.cost.meets_limits is None))
+
+
+def comparison_status(candidates: Sequence[Candidate]) -> Status:
+    if any(each.qualifies for each in candidates):
+        return Status.GOOD
+    is_open = any(each.is_undecided for each in candidates) or all(each.error for each in candidates)
+    return Status.NO_VERDICT if is_open else Status.BAD
+
 
 StoppedBy = Literal["steady", "steps", "script-ended", "growth", "budget", "failure"]
 
@@ -90,7 +304,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     growth: Growth | None
 
 
-class Sample(msgspec.Struct, frozen=True, kw_only=True):
+class MemorySample(msgspec.Struct, frozen=True, kw_only=True):
     """The fullest moment in one stretch of a step."""
 
     phase: str
@@ -136,7 +350,7 @@ class RunReport(Report, frozen=True, kw_only=True):
     cheapest: str | None = None
     """Among those that fit and meet the limits."""
 
-    profile: list[Sample] = msgspec.field(default_factory=list, name="_profile")
+    profile: list[MemorySample] = msgspec.field(default_factory=list, name="_profile")
     """Memory through the step of the peak, for drawing. It is not in the JSON."""
 
     @property
@@ -150,3 +364,43 @@ class RunReport(Report, frozen=True, kw_only=True):
         if self.fit:
             return self.fit.status
         return {True: Status.GOOD, False: Status.BAD, None: Status.NO_VERDICT}[self.memory.fits]
+
+
+Task = Literal[
+    "causal-lm", "masked-lm", "seq2seq", "vision-language", "text-classification", "token-classification",
+    "question-answering", "image-classification", "speech-seq2seq",
+]  # fmt: skip
+Precision = Literal["fp32", "tf32", "bf16-mixed", "fp16-mixed", "auto-mixed", "bf16-true", "fp16-true", "auto-true"]
+Optimizer = Literal["adamw", "adam", "sgd", "adafactor", "adamw-8bit"]
+Sharding = Literal["ddp", "zero2", "fsdp", "hybrid"]
+Attention = Literal["sdpa", "eager"]
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """A job with every default filled in. What does not apply to it is None."""
+
+    model: str
+    library: Literal["transformers", "timm"]
+    task: Task
+    inference: bool
+    batch_size: int
+    """Of one forward pass on one GPU."""
+    seq: int | None
+    image_size: int | None
+    accumulate: int
+    precision: Precision
+    """`mixed` keeps the weights in fp32 and `true` does not. `auto` is bf16 from Ampere on, and fp16 before."""
+    optimizer: Optimizer | None
+    adapter: Literal["lora", "qlora"] | None
+    lora_rank: int | None
+    lora_targets: list[str] | None
+    """None with an adapter means every linear layer but the head."""
+    checkpointing: bool
+    sharding: Sharding | None
+    attention: Attention | None
+    """None is the library's own choice."""
+    compile: bool
+
+
+class PlanReport(RunReport, frozen=True, kw_only=True):
+    plan: Plan

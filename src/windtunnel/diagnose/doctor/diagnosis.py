@@ -1,6 +1,7 @@
 """From what the user gave to the report."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,31 +10,99 @@ from packaging.version import Version
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.doctor import DoctorReport, GpuSummary, Plan, StackSummary, Verdict
+from windtunnel.core.results.doctor import DoctorReport, GpuSummary, InstallPlan, StackSummary, Verdict
 from windtunnel.core.units.text import input_name, open_input, read_lines
 from windtunnel.diagnose.doctor import tables
-from windtunnel.diagnose.doctor.images import looks_like_image
-from windtunnel.diagnose.doctor.inference import fill_in
-from windtunnel.diagnose.doctor.offers import cudnn_of, offers
+from windtunnel.diagnose.doctor.offers import cudnn_of, offers, upgrades
 from windtunnel.diagnose.doctor.paste import read_paste
-from windtunnel.diagnose.doctor.planned import Choices, apply_choices
+from windtunnel.diagnose.doctor.planned import StackChoices, apply_choices, looks_like_image
 from windtunnel.diagnose.doctor.rules import judge
-from windtunnel.diagnose.doctor.stack import QUERY_GPU, Device, Stack
-from windtunnel.diagnose.doctor.toolkit import packages_that_compile, toolkit_steps
-from windtunnel.diagnose.doctor.upgrades import upgrades
-from windtunnel.diagnose.doctor.versions import Pair, dotted
-from windtunnel.diagnose.doctor.wheels import best_wheel, install_line, own_wheel
+from windtunnel.diagnose.doctor.stack import (
+    QUERY_GPU,
+    Device,
+    Pair,
+    Stack,
+    cuda_in_tag,
+    dotted,
+    from_cuda_code,
+    packed,
+    pair,
+    series,
+    unpacked,
+)
+from windtunnel.diagnose.doctor.wheels import best_wheel, install_line, own_wheel, packages_that_compile, toolkit_steps
+
+
+def fill_in(stack: Stack) -> None:
+    _from_symptoms(stack)
+    _from_listing(stack)
+    _from_tag(stack)
+
+
+def _from_symptoms(stack: Stack) -> None:
+    if found := stack.seen("gpu_found"):
+        _learn_gpu(stack, pair(found.values["cc"]), found.values["name"])
+    if described := stack.seen("gpu_refused", "gpu_described"):
+        _learn_gpu(stack, unpacked(described.values["sm"]), None)
+    if (listed := stack.seen("architecture_list")) and not stack.architectures:
+        stack.architectures = tuple(re.findall(r"\w+", listed.values["list"].lower()))
+    if (refusal := stack.seen("driver_too_old")) and "code" in refusal.values:
+        stack.driver_cuda = from_cuda_code(int(refusal.values["code"]))
+    if (build := stack.seen("nvcc_refused", "nvcc_minor_differs")) and build.values:
+        stack.nvcc = pair(build.values["nvcc"])
+        stack.torch_cuda = stack.torch_cuda or pair(build.values["torch"])
+    if stack.seen("built_without_cuda"):
+        stack.accelerator = stack.accelerator or "cpu"
+
+
+def _learn_gpu(stack: Stack, capability: Pair, name: str | None) -> None:
+    if capability in stack.capabilities:
+        return
+    unknown = [device for device in stack.devices.values() if device.capability is None]
+    if unknown:
+        unknown[0].capability = capability
+    else:
+        stack.add_device(max(stack.devices, default=-1) + 1, Device(name or f"sm_{packed(capability)} GPU", capability))
+
+
+def _from_listing(stack: Stack) -> None:
+    listed = stack.packages.get("torch")
+    if listed and stack.torch and listed.base_version != stack.torch.base_version:
+        # The listing is of another environment than the Python that ran, so it says nothing about this torch.
+        stack.foreign_listing, stack.packages = True, {}
+    elif listed and not (stack.torch and stack.torch.local):
+        stack.torch = listed
+
+
+def _from_tag(stack: Stack) -> None:
+    tag = (stack.torch and stack.torch.local) or ""
+    if re.match("rocm|xpu", tag):
+        stack.accelerator = "other"
+    elif tag.startswith("cpu"):
+        stack.accelerator = stack.accelerator or "cpu"
+    if stack.accelerator in (None, "cuda"):
+        stack.torch_cuda = stack.torch_cuda or cuda_in_tag(tag) or _runtime_beside_torch(stack)
+    if stack.torch_cuda:
+        stack.accelerator = stack.accelerator or "cuda"
+
+
+def _runtime_beside_torch(stack: Stack) -> Pair | None:
+    """PyPI's torch has no tag, but pins its CUDA runtime. Others bring runtimes too, so it must be alone."""
+    runtimes = {series(version) for name, version in stack.packages.items() if name.startswith("nvidia-cuda-runtime")}
+    release = tables.release(stack.torch)
+    return release.pypi_cuda if release and runtimes == {release.pypi_cuda} else None
+
 
 _COLLECT_ENV = "python -m torch.utils.collect_env"
 _UNDECIDED_IN_A_PLAN = {"unknown-image", "not-a-cuda-build", "no-such-build"}
 _UNDECIDED_LIVE = {"probe-timed-out", "gpu-busy", "driver-hangs"}
 
 
-def diagnose(file: Path | None, choices: Choices, python: Path | None, time_limit_seconds: float) -> DoctorReport:
+def diagnose(file: Path | None, choices: StackChoices, python: Path | None, time_limit_seconds: float) -> DoctorReport:
     """Judge a text, else the plan that the options make, else this machine."""
     if file and not os.path.exists(file) and choices.image is None and looks_like_image(str(file)):
         file, choices = None, replace(choices, image=str(file))
-    if file is None and choices == Choices():
+    if file is None and choices == StackChoices():
         from windtunnel.diagnose.doctor.live import examine  # NVML's bindings are slow to import.
 
         stack = examine(python, time_limit_seconds)
@@ -81,7 +150,7 @@ def _verdict(stack: Stack, findings: list[Finding]) -> Verdict:
     return "no-gpu" if stack.has_nvidia_hardware is False else "no-fault-found"
 
 
-def _plan(stack: Stack, verdict: Verdict) -> Plan | None:
+def _plan(stack: Stack, verdict: Verdict) -> InstallPlan | None:
     """The planned wheel if it works, or a suggestion for a machine that shows a GPU and no torch."""
     if verdict == "should-work":
         wheel = own_wheel(stack)
@@ -91,7 +160,7 @@ def _plan(stack: Stack, verdict: Verdict) -> Plan | None:
         wheel = None
     if wheel is None:
         return None
-    return Plan(
+    return InstallPlan(
         torch=str(wheel.release.torch),
         cuda=dotted(wheel.build.cuda),
         oldest_driver=_oldest_driver(stack, wheel.build.cuda),

@@ -8,15 +8,60 @@ from packaging.version import Version
 
 from windtunnel.core.errors import InputError
 from windtunnel.diagnose.doctor import tables
-from windtunnel.diagnose.doctor.architecture import planned_device
-from windtunnel.diagnose.doctor.images import looks_like_image, parse_image
-from windtunnel.diagnose.doctor.stack import Request, Stack
-from windtunnel.diagnose.doctor.versions import Pair, cuda_in_tag, dotted, pair, parse_version
-from windtunnel.diagnose.doctor.wheels import Wheel, best_wheel, suits_python
+from windtunnel.diagnose.doctor.stack import Pair, Stack, TorchRequirement, cuda_in_tag, dotted, pair, parse_version
+from windtunnel.diagnose.doctor.wheels import Wheel, best_wheel, planned_device, suits_python
+
+_CUDA = re.compile(
+    r"(?:^|/)nvidia/cuda:(?P<cuda>\d{1,2}\.\d(?:\.\d)?)-(?:(?P<cudnn>cudnn[\d.]*)-)?(?P<flavour>base|runtime|devel)"
+    r"(?:-(?P<system>[\w.]+))?"
+)
+_TORCH = re.compile(r"(?:^|/)pytorch/pytorch:(?P<torch>\d\.\d{1,2}(?:\.\d)?)-cuda(?P<cuda>\d{1,2}\.\d)(?P<rest>.*)")
+_TENSORFLOW = re.compile(r"(?:^|/)tensorflow/tensorflow:(?P<version>\d\.\d{1,2}\.\d)-gpu")
+_PLAIN = re.compile(r"(?:^|/)(?:python(?::(?P<python>3\.\d{1,2}))?|ubuntu|debian|rockylinux|almalinux)\b")
+_REFERENCE = re.compile(r"[a-z][a-z0-9._/-]*:[\w][\w.-]*(@sha256:[0-9a-f]+)?")
 
 
 @dataclass(frozen=True)
-class Choices:
+class Image:
+    cuda_release: str | None = None
+    """The system CUDA of one of NVIDIA's images, as its tag spells it."""
+    cudnn_word: str | None = None
+    flavour: str | None = None
+    system: str | None = None
+    torch: str | None = None
+    torch_cuda: Pair | None = None
+    tensorflow: str | None = None
+    python: Pair | None = None
+    nvcc: Pair | None = None
+
+
+def looks_like_image(text: str) -> bool:
+    return _REFERENCE.fullmatch(text) is not None
+
+
+def parse_image(reference: str | None) -> Image | None:
+    """None for an image whose tag does not say what it holds."""
+    text = (reference or "").lower()
+    if match := _CUDA.search(text):
+        return Image(
+            cuda_release=match["cuda"],
+            cudnn_word=match["cudnn"],
+            flavour=match["flavour"],
+            system=match["system"],
+            nvcc=pair(match["cuda"]) if match["flavour"] == "devel" else None,
+        )
+    if match := _TORCH.search(text):
+        cuda = pair(match["cuda"])
+        return Image(torch=match["torch"], torch_cuda=cuda, nvcc=cuda if "devel" in match["rest"] else None)
+    if match := _TENSORFLOW.search(text):
+        return Image(tensorflow=match["version"])
+    if match := _PLAIN.search(text):
+        return Image(python=pair(match["python"]) if match["python"] else None)
+    return None
+
+
+@dataclass(frozen=True)
+class StackChoices:
     """The options as they were typed."""
 
     gpu: str | None = None
@@ -26,7 +71,7 @@ class Choices:
     image: str | None = None
 
 
-def apply_choices(stack: Stack, choices: Choices) -> Stack:
+def apply_choices(stack: Stack, choices: StackChoices) -> Stack:
     """Put the options over what a text gave. Choosing software turns the text's machine into a plan."""
     if choices.gpu is not None:
         stack.devices = {0: planned_device(choices.gpu)}
@@ -45,13 +90,13 @@ def apply_choices(stack: Stack, choices: Choices) -> Stack:
     return stack
 
 
-def pinned_version(request: Request) -> Version | None:
+def pinned_version(request: TorchRequirement) -> Version | None:
     """The one release, or series, that a request names."""
     pins = [part.version.removesuffix(".*") for part in request.torch if part.operator == "=="]
     return parse_version(pins[0]) if pins else None
 
 
-def matching_releases(request: Request, stack: Stack) -> list[tables.Release]:
+def matching_releases(request: TorchRequirement, stack: Stack) -> list[tables.Release]:
     """Newest first, those for the stack's Python before the others."""
     matching = [release for release in tables.releases() if release.torch in request.torch]
     return sorted(matching, key=lambda release: (suits_python(release, stack.python), release.torch), reverse=True)
@@ -90,7 +135,7 @@ def _unpack_image(stack: Stack) -> None:
     # pip leaves the image's torch alone if it satisfies the request.
     request = stack.request
     if image.torch and (request is None or (request.index != "any" and image.torch in request.torch)):
-        stack.request = Request(SpecifierSet(f"=={image.torch}"), image.torch_cuda, "cuda")
+        stack.request = TorchRequirement(SpecifierSet(f"=={image.torch}"), image.torch_cuda, "cuda")
 
 
 def _install(stack: Stack) -> None:
@@ -99,7 +144,7 @@ def _install(stack: Stack) -> None:
     is_untold = stack.installs_unseen or (stack.image and not parse_image(stack.image))
     if stack.request is None and (stack.plans_tensorflow or is_untold):
         return
-    request = stack.request or Request()
+    request = stack.request or TorchRequirement()
     if request.index == "other":
         stack.accelerator = "other"
         return
@@ -112,7 +157,7 @@ def _install(stack: Stack) -> None:
         stack.accelerator = "cpu"
 
 
-def _our_choice(stack: Stack, request: Request) -> tuple[Version | None, Pair | None]:
+def _our_choice(stack: Stack, request: TorchRequirement) -> tuple[Version | None, Pair | None]:
     cuda = request.cuda
     if wheel := _best_for(stack, request):
         return wheel.release.torch, wheel.build.cuda
@@ -124,7 +169,7 @@ def _our_choice(stack: Stack, request: Request) -> tuple[Version | None, Pair | 
     return _pips_choice(stack, request)
 
 
-def _best_for(stack: Stack, request: Request) -> Wheel | None:
+def _best_for(stack: Stack, request: TorchRequirement) -> Wheel | None:
     published = {build.cuda for build in tables.builds()}
     if request.cuda in published or (request.cuda and request.torch):
         return best_wheel(stack, request.torch, request.cuda)
@@ -136,7 +181,7 @@ def _best_for(stack: Stack, request: Request) -> Wheel | None:
     return best if best or request.cuda else best_wheel(stack, request.torch)
 
 
-def _pips_choice(stack: Stack, request: Request) -> tuple[Version | None, Pair | None]:
+def _pips_choice(stack: Stack, request: TorchRequirement) -> tuple[Version | None, Pair | None]:
     releases = matching_releases(request, stack)
     if not releases:
         return pinned_version(request), request.cuda
@@ -150,13 +195,13 @@ def _pips_choice(stack: Stack, request: Request) -> tuple[Version | None, Pair |
     return built[0] if built else pinned_version(request), request.cuda
 
 
-def _request(torch: str | None, cuda: str | None) -> Request:
+def _request(torch: str | None, cuda: str | None) -> TorchRequirement:
     version, tagged = _torch(torch) if torch is not None else ("", None)
     chosen = _cuda(cuda) if cuda is not None else None
     if tagged and chosen and tagged != chosen:
         raise InputError(f"--torch names CUDA {dotted(tagged)} and --cuda names {dotted(chosen)}. Give one of them.")
     specifier = f"=={version}{'.*' if version.count('.') < 2 else ''}" if version else ""
-    return Request(SpecifierSet(specifier), tagged or chosen)
+    return TorchRequirement(SpecifierSet(specifier), tagged or chosen)
 
 
 def _torch(text: str) -> tuple[str, Pair | None]:

@@ -5,10 +5,68 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from windtunnel.core.results.doctor import Probe, Source
-from windtunnel.diagnose.doctor.versions import Pair
+
+Pair = tuple[int, int]
+"""A major and a minor number: a CUDA version, a compute capability, a release series."""
+
+_MAX_VERSION = 80
+
+
+def parse_version(text: str | None) -> Version | None:
+    try:
+        return Version(text) if text and len(text) <= _MAX_VERSION else None
+    except InvalidVersion:
+        return None
+
+
+def pair(text: str) -> Pair:
+    """`12.4` or `12.4.1` as (12, 4)."""
+    major, minor, *_ = (*text.split("."), "0")
+    return int(major), int(minor)
+
+
+def series(version: Version) -> Pair:
+    return version.major, version.minor
+
+
+def dotted(numbers: Pair) -> str:
+    return f"{numbers[0]}.{numbers[1]}"
+
+
+def unpacked(digits: str) -> Pair:
+    """The `86` of `sm_86` as (8, 6), and the `124` of `cu124` as (12, 4)."""
+    return divmod(int(digits), 10)
+
+
+def packed(numbers: Pair) -> str:
+    return f"{numbers[0]}{numbers[1]}"
+
+
+def from_cuda_code(code: int) -> Pair:
+    """CUDA's own encoding: 12040 is (12, 4)."""
+    return code // 1000, code % 1000 // 10
+
+
+def cuda_in_tag(text: str | None) -> Pair | None:
+    """The CUDA version in a wheel's tag or an index's address. A tag that is cut short gives None."""
+    match = re.search(r"(?<![a-z])cu([89]\d|[12]\d\d)(?!\d)", text or "")
+    return unpacked(match[1]) if match else None
+
+
+def is_release(version: Version) -> bool:
+    """False for nightlies, vendors' builds and builds from source, which the tables do not describe."""
+    return not version.is_prerelease and re.fullmatch(r"cu\d+|cpu|", version.local or "") is not None
+
+
+def driver_is_older(driver: str, other: str) -> bool:
+    """Compares only as many parts as both give: a driver typed as `525` is taken to be a late one of that branch."""
+    ours, theirs = ([int(part) for part in text.split(".")] for text in (driver, other))
+    shared = min(len(ours), len(theirs))
+    return ours[:shared] < theirs[:shared]
+
 
 VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 QUERY_GPU = "nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv"
@@ -35,7 +93,7 @@ class Symptom:
 
 
 @dataclass(frozen=True)
-class Request:
+class TorchRequirement:
     """A torch that someone means to install."""
 
     torch: SpecifierSet = field(default_factory=SpecifierSet)
@@ -81,7 +139,7 @@ class Stack:
     foreign_listing: bool = False
     """Whether a package list was set aside, because it is of another environment or of several."""
 
-    request: Request | None = None
+    request: TorchRequirement | None = None
     requested_packages: dict[str, Version | None] = field(default_factory=dict)
     installs_unseen: bool = False
     """Whether a requirements file, a project or conda installs packages that the text does not name to pip."""

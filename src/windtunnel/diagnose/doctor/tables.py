@@ -1,6 +1,5 @@
 """The dated tables under `data`. Each file names its sources, and the README there says how to refresh them."""
 
-import csv
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -8,7 +7,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from windtunnel.diagnose.doctor.versions import Pair, driver_is_older, pair, parse_version, series
+from windtunnel.core.tables import read_table
+from windtunnel.diagnose.doctor.stack import Pair, driver_is_older, pair, parse_version, series
 
 _DATA = Path(__file__).parent / "data"
 
@@ -36,7 +36,7 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ArchitectureSupport:
     capability: Pair
     family: str
     first_cuda: Pair
@@ -61,7 +61,7 @@ def releases() -> tuple[Release, ...]:
             pypi_cuda=pair(row["pypi_cuda"]),
             pins={name: Version(row[name]) for name in ("triton", "torchvision", "torchaudio") if row[name]},
         )
-        for row in _rows("torch_releases")
+        for row in read_table(__file__, "torch_releases")
     )
 
 
@@ -81,7 +81,7 @@ def builds() -> tuple[Build, ...]:
             cudnn=parse_version(row["cudnn"]),
             nccl=parse_version(row["nccl"]),
         )
-        for row in _rows("torch_builds")
+        for row in read_table(__file__, "torch_builds")
     )
 
 
@@ -94,9 +94,9 @@ def build(torch: Version | None, cuda: Pair | None) -> Build | None:
 
 
 @cache
-def architectures() -> tuple[Architecture, ...]:
+def architectures() -> tuple[ArchitectureSupport, ...]:
     return tuple(
-        Architecture(
+        ArchitectureSupport(
             capability=pair(row["capability"]),
             family=row["family"],
             first_cuda=pair(row["first_cuda"]),
@@ -104,16 +104,16 @@ def architectures() -> tuple[Architecture, ...]:
             last_driver=row["last_driver"] or None,
             names=re.compile(rf"\b(?:{row['names']})\b"),
         )
-        for row in _rows("architectures")
+        for row in read_table(__file__, "architectures")
     )
 
 
-def architecture(capability: Pair | None) -> Architecture | None:
+def architecture(capability: Pair | None) -> ArchitectureSupport | None:
     return next((known for known in architectures() if known.capability == capability), None)
 
 
 def cuda_releases() -> list[str]:
-    return [row["cuda"] for row in _rows("cuda_drivers")]
+    return [row["cuda"] for row in read_table(__file__, "cuda_drivers")]
 
 
 def bundled_driver(cuda: Pair, *, windows: bool = False) -> str | None:
@@ -131,19 +131,23 @@ def oldest_driver(cuda: Pair, *, windows: bool = False) -> str | None:
 def newest_cuda_of(driver: str) -> Pair | None:
     """What nvidia-smi would print as "CUDA Version" on this driver's branch."""
     branch = driver.partition(".")[0]
-    rows = [row for row in _rows("cuda_drivers") if row["bundled_linux"]]
+    rows = [row for row in read_table(__file__, "cuda_drivers") if row["bundled_linux"]]
     return max((pair(row["cuda"]) for row in rows if not driver_is_older(branch, row["bundled_linux"])), default=None)
 
 
 def tensorflow_build(version: Version) -> tuple[Pair, Pair] | None:
     """The CUDA and cuDNN that this TensorFlow series was built with."""
-    rows = [row for row in _rows("tensorflow") if pair(row["tensorflow"]) == series(version)]
+    rows = [row for row in read_table(__file__, "tensorflow") if pair(row["tensorflow"]) == series(version)]
     return (pair(rows[0]["cuda"]), pair(rows[0]["cudnn"])) if rows else None
 
 
 def oldest_torch_for(package: str, version: Version) -> Version | None:
     """For a companion on torch's stable ABI, the oldest torch that it serves. Else None."""
-    rows = [row for row in _rows("stable_abi") if row["package"] == package and version >= Version(row["since"])]
+    rows = [
+        row
+        for row in read_table(__file__, "stable_abi")
+        if row["package"] == package and version >= Version(row["since"])
+    ]
     return Version(rows[0]["oldest_torch"]) if rows else None
 
 
@@ -152,15 +156,13 @@ def _named(kind: str, numbers: str) -> tuple[str, ...]:
 
 
 def _driver_cell(cuda: Pair, column: str, windows: bool) -> str | None:
-    cells = (row[f"{column}_{'windows' if windows else 'linux'}"] for row in _rows("cuda_drivers") if _is(row, cuda))
+    cells = (
+        row[f"{column}_{'windows' if windows else 'linux'}"]
+        for row in read_table(__file__, "cuda_drivers")
+        if _is(row, cuda)
+    )
     return next(cells, None) or None
 
 
 def _is(row: dict[str, str], cuda: Pair) -> bool:
     return pair(row["cuda"]) == cuda
-
-
-@cache
-def _rows(name: str) -> list[dict[str, str]]:
-    lines = (_DATA / f"{name}.csv").read_text(encoding="utf-8").splitlines()
-    return list(csv.DictReader(line for line in lines if not line.startswith("#")))

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from windtunnel.core.results.oom import Cause, CauseKind
+from windtunnel.core.results.oom import CauseKind, OomCause
 from windtunnel.core.units.numbers import GIB, MIB
 from windtunnel.core.units.numbers import format_bytes as size
-from windtunnel.diagnose.oom.accounting import Shares, account
-from windtunnel.diagnose.oom.failure import Failure
+from windtunnel.diagnose.oom.failure import Failure, Shares, account
 
 # The least and the most that a CUDA context takes. Before lazy module loading it was about the latter.
-_LEAST_CONTEXT_BYTES = 256 * MIB
-_MOST_CONTEXT_BYTES = GIB
+_MIN_CONTEXT_BYTES = 256 * MIB
+_MAX_CONTEXT_BYTES = GIB
 _LARGER_THAN_MOST_CARDS_BYTES = 96 * GIB
 _LARGER_THAN_ANY_CARD_BYTES = 512 * GIB
 _HUGE_SHARE = 0.8
@@ -30,8 +29,8 @@ class Verdict:
     reason: str = ""
     """Where the kind says too little, the finding's code. It selects the fix."""
 
-    def as_cause(self) -> Cause:
-        return Cause(kind=self.kind, summary=self.summary, certain=self.certain)
+    def as_cause(self) -> OomCause:
+        return OomCause(kind=self.kind, summary=self.summary, certain=self.certain)
 
 
 # Wordings that say what happened, whatever the figures, by their tag.
@@ -86,7 +85,7 @@ def _judge_request(failure: Failure) -> Verdict | None:
         return None
     if request > capacity:
         return Verdict("single-huge-allocation", f"One request for {size(request)} exceeds the {_card(failure)}.", True)
-    if request >= _HUGE_SHARE * capacity and request + (failure.allocated or 0) + _MOST_CONTEXT_BYTES > capacity:
+    if request >= _HUGE_SHARE * capacity and request + (failure.allocated or 0) + _MAX_CONTEXT_BYTES > capacity:
         summary = f"One request for {size(request)} would take {request / capacity:.0%} of the {_card(failure)}."
         return Verdict("single-huge-allocation", summary, True)
     return None
@@ -103,7 +102,7 @@ def _judge_pytorch(failure: Failure, shares: Shares) -> Verdict | None:
     if failure.capacity is None:
         return _judge_without_card(failure)
     capacity = failure.capacity
-    if allocated is not None and allocated + request + (failure.overhead or _LEAST_CONTEXT_BYTES) > capacity:
+    if allocated is not None and allocated + request + (failure.overhead or _MIN_CONTEXT_BYTES) > capacity:
         return Verdict("too-large", _needs(failure, _card(failure)), True)
     # The driver keeps the last few mebibytes to itself, so only a clear surplus is strange.
     if failure.request and free is not None and free - request > max(64 * MIB, capacity / 50):
@@ -138,10 +137,10 @@ def _judge_outside(failure: Failure, shares: Shares, capacity: int) -> Verdict |
     others, outside, overhead = (shares.get(name, 0) for name in ("other-processes", "outside", "own-overhead"))
     if others >= max(_LISTED_OTHERS_SHARE * capacity, idle, overhead):
         return Verdict("other-process", f"Other processes hold {size(others)} of the {_card(failure)}.", True)
-    if outside - _MOST_CONTEXT_BYTES >= max(_UNLISTED_OTHERS_SHARE * capacity, idle):
+    if outside - _MAX_CONTEXT_BYTES >= max(_UNLISTED_OTHERS_SHARE * capacity, idle):
         summary = f"{size(outside)} of the {_card(failure)} is held outside this job's count, far more than a context."
         return Verdict("other-process", summary)
-    if overhead - _MOST_CONTEXT_BYTES >= max(_UNLISTED_OTHERS_SHARE * capacity, idle):
+    if overhead - _MAX_CONTEXT_BYTES >= max(_UNLISTED_OTHERS_SHARE * capacity, idle):
         summary = f"This process holds {size(overhead)} outside PyTorch's count, and the message does not say for what."
         return Verdict("unknown", summary, reason="other-library")
     return None
@@ -196,7 +195,7 @@ def _judge_starved_pool(failure: Failure, shares: Shares, capacity: int) -> Verd
         return verdict
     # Left alone, TensorFlow takes all but 2 GiB at most, and JAX takes three quarters.
     limit = failure.limit
-    if limit is None or limit >= min(capacity / 2, capacity - 2 * GIB - _MOST_CONTEXT_BYTES):
+    if limit is None or limit >= min(capacity / 2, capacity - 2 * GIB - _MAX_CONTEXT_BYTES):
         return None
     summary = f"The pool is only {size(limit)} of the {_card(failure)}"
     if failure.free_at_start is not None or failure.framework == "jax":

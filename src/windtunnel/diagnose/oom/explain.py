@@ -13,18 +13,15 @@ from msgspec.structs import replace
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import Gpu, find_gpu
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.oom import Cause, ExplainedFailure, OomReport, SnapshotSummary
+from windtunnel.core.results.oom import ExplainedFailure, OomCause, OomReport, SnapshotSummary
 from windtunnel.core.units.numbers import MIB, format_bytes
 from windtunnel.core.units.text import input_name, open_input, read_lines
-from windtunnel.diagnose.oom.accounting import account, as_parts
 from windtunnel.diagnose.oom.causes import judge
-from windtunnel.diagnose.oom.failure import Failure
+from windtunnel.diagnose.oom.failure import NO_STACK, Failure, account, as_parts
 from windtunnel.diagnose.oom.fixes import RECORD_A_SNAPSHOT, advise, versions_of
-from windtunnel.diagnose.oom.history import History
 from windtunnel.diagnose.oom.log import find_failures
 from windtunnel.diagnose.oom.plain_pickle import is_pickle
-from windtunnel.diagnose.oom.sites import NO_STACK
-from windtunnel.diagnose.oom.snapshot import read_snapshot
+from windtunnel.diagnose.oom.snapshot import MemoryHistory, read_snapshot
 
 MAX_SNAPSHOT_BYTES = 512 * MIB
 _MEMORY_PER_SNAPSHOT_BYTE = 16
@@ -150,7 +147,7 @@ def _explain_snapshot(data: bytes, name: str, gpu: Gpu | None) -> OomReport:
     if (needed := _MEMORY_PER_SNAPSHOT_BYTE * len(data)) > psutil.virtual_memory().available:
         raise InputError(f"Reading {name} takes about {format_bytes(needed)}, which is not free here. {_RECORD_LESS}")
     try:
-        histories = {device: History(recording) for device, recording in read_snapshot(data).items()}
+        histories = {device: MemoryHistory(recording) for device, recording in read_snapshot(data).items()}
     except ValueError as error:
         raise InputError(f"Cannot read {name} as a PyTorch memory snapshot: {error}.") from error
     device, history = max(histories.items(), key=lambda item: (bool(item[1].failure_moments), item[1].peak_bytes))
@@ -159,7 +156,7 @@ def _explain_snapshot(data: bytes, name: str, gpu: Gpu | None) -> OomReport:
         _size_the_card(failure, gpu)
         report = _explain_failure(failure, len(history.failure_moments))
     else:
-        report = OomReport(cause=Cause(kind="unknown", summary="The snapshot records no failure."))
+        report = OomReport(cause=OomCause(kind="unknown", summary="The snapshot records no failure."))
     return replace(report, snapshot=summary, findings=[*report.findings, *_snapshot_findings(summary)])
 
 

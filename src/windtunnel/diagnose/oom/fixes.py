@@ -6,9 +6,8 @@ from windtunnel.core.results.common import Finding
 from windtunnel.core.results.oom import Stage
 from windtunnel.core.units.numbers import GIB, TIB
 from windtunnel.core.units.numbers import format_bytes as size
-from windtunnel.diagnose.oom.accounting import Shares
 from windtunnel.diagnose.oom.causes import Verdict
-from windtunnel.diagnose.oom.failure import Failure
+from windtunnel.diagnose.oom.failure import Failure, Shares
 
 RECORD_A_SNAPSHOT = (
     "torch.cuda.memory._record_memory_history()  # at the start\n"

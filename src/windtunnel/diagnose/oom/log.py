@@ -1,16 +1,227 @@
-"""Gathers the clues in a log into failures."""
+"""Finds the out-of-memory failures in a log, in one pass and bounded memory, by the phrases of `data/wordings.csv`."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from math import isclose, prod
-from typing import Any
+from typing import Any, NamedTuple
 
+from windtunnel.core.errors import InputError
 from windtunnel.core.results.oom import Framework, Stage
-from windtunnel.diagnose.oom.clues import Clue, Frame, find_clues
-from windtunnel.diagnose.oom.failure import Failure
-from windtunnel.diagnose.oom.sites import is_library, stage_of
-from windtunnel.diagnose.oom.wordings import DTYPE_BYTES
+from windtunnel.core.tables import read_table
+from windtunnel.core.units.numbers import GIB, parse_number
+from windtunnel.core.units.text import strip_escapes
+from windtunnel.diagnose.oom.failure import Failure, is_library, stage_of
+
+# The phrases that out-of-memory reports are made of, from `data/wordings.csv`.
+# A phrase is matched against text with no white space or capitals, so it survives any wrapping. In a phrase, `{name}`
+# is a size, `{name:kind}` is another kind of value, and `...` is room for a line's prefix.
+
+LOOK_BEHIND = 48
+LOOK_AHEAD = 240
+
+DTYPE_BYTES = {
+    **dict.fromkeys(("complex128",), 16),
+    **dict.fromkeys(("double", "int64", "uint64", "complex64"), 8),
+    **dict.fromkeys(("float", "int32", "uint32"), 4),
+    **dict.fromkeys(("half", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("bool", "int8", "uint8"), 1),
+}
+
+# A line break between two digits is kept in the text, since it may be a wrap or may end the number.
+_SIZE = r"[0-9][0-9.,\n]{0,24}(?:[kmgtpe](?:i?b)?|bytes|b)"
+_EMPHASIS = r"[*`]{0,3}"
+# A size that opens the text may have lost its first digits, so something must stand before it.
+_BOUNDARY = r"(?:[^0-9.,]|[^0-9][.,])"
+_PLACEHOLDER = re.compile(r"(\{\w+(?::\w+)?\}|\.\.\.)")
+
+
+def _read_size(text: str) -> int:
+    """All these programs count in powers of 1024, whether they write MiB, MB or M."""
+    digits = text.rstrip("bytesikmgp")
+    unit = "bkmgtpe".index(text[len(digits)])
+    digits = digits.replace("\n", "")
+    return round((parse_number(digits) if "," in digits else float(digits)) * (1 << 10 * unit))
+
+
+_KINDS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "size": (_SIZE, _read_size),
+    "gib": (r"[0-9]{1,4}(?:\.[0-9]{1,4})?", lambda text: round(float(text) * GIB)),
+    "int": (r"[0-9]{1,20}", int),
+    "path": (r"\S{0,160}?", str),
+    "word": (r"\w{1,40}", str),
+    "allocator": (r"gpu_[0-9]{1,3}_bfc|\w{0,8}?cpu|\w{0,8}?host_bfc", str),
+    "name": (r"[a-z0-9 ._-]{1,60}", str),
+    "shape": (r"[0-9,]{0,100}", lambda text: tuple(int(length) for length in text.split(",") if length)),
+    "dtype": ("|".join(DTYPE_BYTES), str),
+    # The pool as 100 cells: `*` is in use, `x` is in use but wasted, and `_` is free.
+    "bar": (r"[*x_]{100}", lambda text: 1 - text.count("_") / 100),
+}
+
+
+@dataclass(frozen=True)
+class Wording:
+    family: str
+    """`pytorch`, `pool` (TensorFlow, XLA), `driver` or `other` for a failure; `device` or `log` for its setting."""
+    role: str
+    """`opens` starts a failure, `names` shows that there is one, and `adds` only gives detail."""
+    tags: frozenset[str]
+    anchor: str
+    """The first literal text, which is found without a regular expression."""
+    before: re.Pattern[str] | None
+    after: re.Pattern[str]
+    readers: dict[str, Callable[[str], Any]]
+
+    def find(self, text: str, start: int, stop: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The place and values of each occurrence whose anchor begins in this range."""
+        while 0 <= (at := text.find(self.anchor, start)) < stop:
+            start = at + len(self.anchor)
+            if (values := self._values(text, at, start)) is not None:
+                yield at, values
+
+    def _values(self, text: str, start: int, end: int) -> dict[str, Any] | None:
+        after = self.after.match(text, end, start + LOOK_AHEAD)
+        before = self.before.search(text, max(start - LOOK_BEHIND, 0), start) if after and self.before else after
+        if not (before and after):
+            return None
+        groups = before.groupdict() | after.groupdict()
+        try:
+            return {name: read(groups[name]) for name, read in self.readers.items()}
+        except (ValueError, InputError):
+            return None
+
+
+@cache
+def all_wordings() -> tuple[Wording, ...]:
+    return tuple(_compile(row) for row in read_table(__file__, "wordings"))
+
+
+def _compile(row: dict[str, str]) -> Wording:
+    pieces = [piece for piece in _PLACEHOLDER.split("".join(row["phrase"].lower().split())) if piece]
+    readers: dict[str, Callable[[str], Any]] = {}
+
+    def pattern(piece: str) -> str:
+        if piece == "...":
+            return r"[\s\S]{0,60}?"
+        if not _PLACEHOLDER.fullmatch(piece):
+            return re.escape(piece)
+        name, _, kind = piece[1:-1].partition(":")
+        shape, read = _KINDS[kind or "size"]
+        if name != "_":
+            readers[name] = read
+        return f"(?P<{name}>{shape})" if kind else f"{_EMPHASIS}(?P<{name}>{shape}){_EMPHASIS}"
+
+    before = re.compile(rf"{_BOUNDARY}{pattern(pieces.pop(0))}\Z") if pieces[0].startswith("{") else None
+    after = re.compile("".join(map(pattern, pieces[1:])))
+    return Wording(row["family"], row["role"], frozenset(row["tags"].split()), pieces[0], before, after, readers)
+
+
+_BLOCK_CHARACTERS = 1 << 17
+
+_FRAME = re.compile(
+    r"""File\ (?:\\?"(?P<quoted>[^"\n]{1,1000}?)\\?",\ line\ |(?P<bare>\S{1,1000}\.py):)   # Python's, and IPython's
+        (?P<line>[0-9]{1,9})(?:,\ in\ (?P<function>[\w.<>]{1,100}))?
+    | Traceback\ \(most\ recent\ call\ last\)""",
+    re.VERBOSE,
+)
+_AS_SPACE = ("\\n", "\\r", "\\t", "&nbsp;", "<br>", "\u2502", "\u2503", "\u200b")
+# What a prefix holds matters only where a phrase is wrapped around it. Anything else there is passed over anyway.
+_PREFIX = re.compile(
+    r"""\n(?:[ \t]{0,200}(?:
+        [>|#]|&gt;                                              # quoting
+        |\[(?![0-9,]{2,100}\])[^\]\n]{1,80}\]:?                 # [rank0]: and [engine.py:160], but not a shape
+        |\([^()\n]{0,60}pid=[^()\n]{1,60}\)                     # Ray and vLLM
+        |[0-9]{2,4}[-/][0-9]{2}(?:[-/][0-9]{2})?[ t][0-9:.,]{8,20}z?:?
+        |[0-9]{2}:[0-9]{2}:[0-9.,]{2,12}
+        |[iwef][0-9]{4}\ [^\]\n]{1,100}\.py:[0-9]{1,6}\]       # absl
+        |[0-9]{1,4}:(?=\ )                                      # srun's task number
+        |(?:error|warning|info|debug|critical|stderr)(?:(?=\ [^a-z])|:)
+        |e\ {3}                                                 # pytest
+        |[\w.-]{1,40}\ {1,20}\|                                 # docker compose
+    )){1,8}""",
+    re.VERBOSE,
+)
+_BETWEEN_DIGITS = re.compile(r"\s(?<=[0-9]\s)\s*(?=[0-9])")
+
+
+class Clue(NamedTuple):
+    position: int
+    """Counted in characters other than white space."""
+    wording: Wording
+    values: dict[str, Any]
+
+
+class LogFrame(NamedTuple):
+    """A line of a Python traceback, or with no file its heading."""
+
+    position: int
+    file: str | None
+    line: int
+    function: str
+
+
+def find_clues(lines: Iterable[str]) -> Iterator[Clue | LogFrame]:
+    window = _Window()
+    for block in _blocks(lines):
+        text = strip_escapes(block)
+        start = 0
+        for frame in _FRAME.finditer(text):
+            yield from window.advance(_squash(text[start : frame.start()]), to_the_end=True)
+            file, function = frame["quoted"] or frame["bare"], frame["function"] or ""
+            yield LogFrame(window.position, file, int(frame["line"] or 0), function)
+            start = frame.end()
+        yield from window.advance(_squash(text[start:]), to_the_end=False)
+    yield from window.advance("", to_the_end=True)
+
+
+class _Window:
+    """The end of the text so far, kept because a phrase may go on in the next block."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        self._text = ""
+        self._unread = 0
+
+    def advance(self, more: str, *, to_the_end: bool) -> list[Clue]:
+        joint = "\n" if self._text[-1:].isdigit() and more[:1].isdigit() else ""
+        text = self._text + joint + more
+        start = len(self._text) - self._unread
+        stop = len(text) if to_the_end else max(len(text) - LOOK_AHEAD, start)
+        clues = [
+            Clue(self.position + at - start, wording, values)
+            for wording in all_wordings()
+            if wording.anchor in text
+            for at, values in wording.find(text, start, stop)
+        ]
+        self.position += stop - start
+        self._text, self._unread = text[max(stop - LOOK_BEHIND, 0) :], len(text) - stop
+        return sorted(clues, key=lambda clue: clue.position)
+
+
+def _blocks(lines: Iterable[str]) -> Iterator[str]:
+    block, size = [""], 0
+    for line in lines:
+        block.append(line)
+        size += len(line) + 1
+        if size >= _BLOCK_CHARACTERS:
+            yield "\n".join(block)
+            block, size = [""], 0
+    yield "\n".join(block)
+
+
+def _squash(text: str) -> str:
+    """Lower case, without prefixes, and without white space except where it parts two digits."""
+    text = text.lower()
+    for mark in _AS_SPACE:
+        text = text.replace(mark, " ")
+    text = _BETWEEN_DIGITS.sub(_hold_gap, _PREFIX.sub("\n", text))
+    return "".join(text.split()).replace("\0", "\n").replace("\1", " ")
+
+
+def _hold_gap(gap: re.Match[str]) -> str:
+    return "\0" if "\n" in gap[0] else "\1"
+
 
 # In characters. A pool's report has no such bound: a dump of any length lies between its parts.
 _MESSAGE_GAP = 600
@@ -35,7 +246,7 @@ class _Draft:
 def find_failures(lines: Iterable[str]) -> Iterator[Failure]:
     reader = _Reader()
     for clue in find_clues(lines):
-        if isinstance(clue, Frame):
+        if isinstance(clue, LogFrame):
             reader.note_frame(clue)
         elif clue.wording.family in ("device", "log"):
             reader.note_context(clue)
@@ -49,7 +260,7 @@ def find_failures(lines: Iterable[str]) -> Iterator[Failure]:
 class _Traceback:
     position: int = 0
     script: str | None = None
-    own: Frame | None = None
+    own: LogFrame | None = None
     """The innermost frame of the user's own code."""
     stage: Stage | None = None
 
@@ -63,7 +274,7 @@ class _Reader:
         self._program: int | None = None
         self._traceback = _Traceback()
 
-    def note_frame(self, frame: Frame) -> None:
+    def note_frame(self, frame: LogFrame) -> None:
         if frame.file is None or frame.position - self._traceback.position > _FRAME_GAP:
             self._traceback = _Traceback()
         traceback = self._traceback

@@ -1,7 +1,7 @@
 """What accumulating gradients would do to a rehearsed step."""
 
 from windtunnel.analysis.timing import predict_step_seconds
-from windtunnel.core.results.time import Time
+from windtunnel.core.results.run import Time
 from windtunnel.core.trace.entries import Alloc, Free, Launch, StepEnds, Tag
 from windtunnel.core.trace.steps import find_steps
 from windtunnel.rehearsal.compare.stage import Played

@@ -9,9 +9,8 @@ import msgspec
 from windtunnel.analysis.cost import Length, cost_of_steps
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import Gpu
-from windtunnel.core.results.compare import Candidate
 from windtunnel.core.results.cost import Cost
-from windtunnel.core.results.fit import Fit
+from windtunnel.core.results.run import Candidate, Fit
 from windtunnel.core.trace.entries import Collective
 from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.compare.accumulation import accumulated_time, unseen_gradient_bytes
@@ -29,7 +28,7 @@ _UNEQUAL = (
     "Each card has the largest power of two that leaves 5% of it free. A larger batch makes fewer updates, and so "
     "trains differently: --global-batch keeps the training the same on all."
 )
-_LARGEST_BATCH = 10**9
+_MAX_BATCH = 10**9
 # A plan is to be run as it stands, so it keeps clear of the margin that our error could use up.
 _FREE_SHARE = 0.05
 
@@ -43,8 +42,8 @@ class BatchChoice:
     most_micro_batch: int | None = None
 
     def __post_init__(self) -> None:
-        if (self.size or 0) > _LARGEST_BATCH:
-            raise InputError(f"--global-batch: at most {_LARGEST_BATCH:,}. It counts samples, as --fit's option does.")
+        if (self.size or 0) > _MAX_BATCH:
+            raise InputError(f"--global-batch: at most {_MAX_BATCH:,}. It counts samples, as --fit's option does.")
 
     @property
     def assumptions(self) -> tuple[str, str]:
@@ -113,7 +112,7 @@ class BatchPlanner:
         return plan
 
     def _sizes(self, share: int | None) -> list[int]:
-        most = self._batch.most_micro_batch or _LARGEST_BATCH
+        most = self._batch.most_micro_batch or _MAX_BATCH
         if share:
             return [each for each in _divisors(share) if each <= most]
         if self._fit.limited_by in ("levels-off", "failure"):  # It is the script or its data that allows no more.

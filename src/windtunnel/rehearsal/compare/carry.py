@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from windtunnel.analysis.memory import usable_bytes
-from windtunnel.analysis.memory.replay import replay
+from windtunnel.analysis.memory.lifetimes import replay
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.trace.entries import Alloc, Entry, Fact, Free, Launch
 from windtunnel.core.trace.shared import Kernel, TensorSpec

@@ -9,18 +9,17 @@ import msgspec
 
 from windtunnel.analysis.cost import Terms
 from windtunnel.core.hardware import Gpu, all_gpus, mig_slices
-from windtunnel.core.hardware.prices import listed_offers
-from windtunnel.core.results.compare import Candidate
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.hardware.catalog import listed_offers
+from windtunnel.core.results.run import Candidate, RunReport
 from windtunnel.rehearsal.compare.batch import BatchChoice, BatchPlanner
 from windtunnel.rehearsal.compare.stage import Played, Stage
 from windtunnel.rehearsal.progress import SILENT, Progress
 from windtunnel.rehearsal.rehearse import Rehearsed
 
 # Another trace moves the need a little, by its workspaces. A slice far below it is not worth a rehearsal.
-_LEAST_SHARE_OF_NEED = 0.8
+_MIN_SHARE_OF_NEED = 0.8
 # Another attention kernel counts other FLOPs for the same batch, but not this many fewer.
-_LEAST_LIKE_WORK = 0.7
+_MIN_LIKE_WORK = 0.7
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def _on_card(stage: Stage, first: Played, card: Gpu) -> Candidate:
     if not candidate.fits or setup.world.gpus > 1:  # NCCL does not run between MIG slices.
         return candidate
     slices = [each for each in mig_slices(setup.gpu)[:-1] if not each.id.endswith("+me")]
-    likely = [each for each in slices if each.capacity_bytes >= _LEAST_SHARE_OF_NEED * (candidate.needed_bytes or 0)]
+    likely = [each for each in slices if each.capacity_bytes >= _MIN_SHARE_OF_NEED * (candidate.needed_bytes or 0)]
     fitting = (each.id for each in likely if _surely_fits(stage.play(replace(setup, gpu=each))[0]))
     return msgspec.structs.replace(candidate, smallest_mig_slice=next(fitting, None))
 
@@ -89,7 +88,7 @@ def _on_card(stage: Stage, first: Played, card: Gpu) -> Candidate:
 def _is_like_for_like(first: RunReport, other: RunReport) -> bool:
     """A script may size its batch to the card. That is fair only where the number of steps follows."""
     flops = [each.time.flops_per_step or 0 for each in (first, other)]
-    return first.cost.total_steps != other.cost.total_steps or not 0 < min(flops) < _LEAST_LIKE_WORK * max(flops)
+    return first.cost.total_steps != other.cost.total_steps or not 0 < min(flops) < _MIN_LIKE_WORK * max(flops)
 
 
 def _surely_fits(candidate: Candidate) -> bool:

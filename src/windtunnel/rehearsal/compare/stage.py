@@ -6,8 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from windtunnel.core.errors import NoVerdictError
-from windtunnel.core.results.compare import Candidate
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import Candidate, RunReport
 from windtunnel.core.trace.entries import Fact
 from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.compare.carry import carry
@@ -15,7 +14,7 @@ from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import Rehearsed, observe, report_on
 
 # Traces are large, and cards come in an order in which those that could share one are neighbours.
-_MOST_KEPT = 6
+_MAX_KEPT = 6
 _OWN_FACTS = {"name": "name", "capacity_bytes": "memory"}
 """Few cards share these, so a script that reads one is rehearsed on nearly all."""
 
@@ -55,7 +54,7 @@ class Stage:
         reads = [_OWN_FACTS[fact.name] for fact in self._first.seen.all(Fact) if fact.name in _OWN_FACTS]
         why = f", since the script reads the card's {reads[0]}" if reads else ""
         self._progress.begin(f"on {setup.gpu.id}{note} ({self.position}){why}")
-        self._recent = [observe(setup), *self._recent[: _MOST_KEPT - 1]]
+        self._recent = [observe(setup), *self._recent[: _MAX_KEPT - 1]]
         return self._recent[0], True
 
 

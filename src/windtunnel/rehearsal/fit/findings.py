@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.fit import Fit
+from windtunnel.core.results.run import Fit
 
 
 def fit_findings(fit: Fit) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from itertools import accumulate
 from math import log
 
 from windtunnel.analysis.memory import usable_bytes
-from windtunnel.analysis.memory.replay import replay
+from windtunnel.analysis.memory.lifetimes import replay
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.trace.entries import Alloc, Entry, Free, Launch
 from windtunnel.rehearsal.attempt import Attempt

@@ -6,8 +6,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from windtunnel.analysis.memory import CONTEXT_BYTES, usable_bytes
-from windtunnel.core.results.fit import Fit
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import Fit, RunReport
 from windtunnel.rehearsal.attempt import Output, Setup
 from windtunnel.rehearsal.fit.findings import fit_findings
 from windtunnel.rehearsal.fit.forecast import LARGEST_VALUE, Footprint, Forecast

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import isqrt
 
-from windtunnel.core.results.fit import Limit, Outcome
+from windtunnel.core.results.run import Limit, Outcome
 
 _GUIDED_TRIALS = 6
 _MOST_FAILURES = 4

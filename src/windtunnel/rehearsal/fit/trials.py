@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from windtunnel.core.errors import NoVerdictError
-from windtunnel.core.results.fit import Outcome, Trial
+from windtunnel.core.results.run import FitTrial, Outcome
 from windtunnel.rehearsal.attempt import Output, Setup
 from windtunnel.rehearsal.failures import find_failure
 from windtunnel.rehearsal.fit.forecast import Footprint, Forecast
@@ -21,7 +21,7 @@ _LEAST_BASELINE_RATIO = 1.25
 
 class Trials:
     def __init__(self, setup: Setup, varied: Varied, output: Output, progress: Progress) -> None:
-        self.made: dict[int, Trial] = {}
+        self.made: dict[int, FitTrial] = {}
         self.footprints: dict[int, Footprint] = {}
         self.best: tuple[int, Rehearsed]
         """The largest value that fits, else the smallest of all."""
@@ -31,7 +31,7 @@ class Trials:
         self._slowest_seconds = 0.0
         self._has_stepped = False
 
-    def make(self, value: int) -> Trial:
+    def make(self, value: int) -> FitTrial:
         """A failure of the first rehearsal is raised, since nothing suggests that the value is its cause."""
         self._progress.begin(
             f"with {self._varied.name} at {value:,}", is_silent=bool(self.made) or self._output == "none"
@@ -42,7 +42,7 @@ class Trials:
             if not self.made:
                 message = f"With {self._varied.name} at {value}: {error}"
                 raise NoVerdictError(message, file=error.file, line=error.line) from None
-            trial = Trial(value=value, outcome="failed", error=str(error))
+            trial = FitTrial(value=value, outcome="failed", error=str(error))
         self.made[value] = trial
         self._progress.tried(self._varied.name, trial)
         return trial
@@ -71,7 +71,7 @@ class Trials:
             raise failure
         return Rehearsed(setup, seen, overflows[0] if overflows else None)
 
-    def _judge(self, value: int, rehearsed: Rehearsed) -> Trial:
+    def _judge(self, value: int, rehearsed: Rehearsed) -> FitTrial:
         seen, report = rehearsed.seen, report_on(rehearsed)
         fits = report.memory.fits
         if fits is not False and self._has_stepped and not seen.steps.ends:
@@ -83,7 +83,7 @@ class Trials:
         fitting = [each.value for each in self.made.values() if each.outcome == "fits"]
         if value > max(fitting, default=0) if fits else not fitting:
             self.best = value, rehearsed
-        return Trial(value=value, outcome=_OUTCOMES[fits], needed_bytes=report.memory.needed_bytes)
+        return FitTrial(value=value, outcome=_OUTCOMES[fits], needed_bytes=report.memory.needed_bytes)
 
 
 def _ratio(one: int, other: int) -> float:

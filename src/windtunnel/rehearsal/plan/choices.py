@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from windtunnel.core.errors import InputError
-from windtunnel.core.results.plan import Attention, Optimizer, Plan, Precision, Sharding, Task
+from windtunnel.core.results.run import Attention, Optimizer, Plan, Precision, Sharding, Task
 from windtunnel.rehearsal.plan.model import Model
 
 _USUAL_SEQ, _USUAL_IMAGE_SIZE, _USUAL_LORA_RANK = 1024, 224, 16

@@ -10,7 +10,7 @@ from windtunnel.core.errors import InputError
 from windtunnel.core.units.text import read_text
 from windtunnel.rehearsal.plan.model import Model
 
-_MOST_BYTES = 8 << 20
+_MAX_BYTES = 8 << 20
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx")
 
@@ -21,7 +21,7 @@ def read_local(name: str, path: Path) -> Model:
         raise InputError(f"{name} is a script, and plan takes a model. Use `windtunnel run {shlex.quote(name)}`.")
     if file.suffix in _WEIGHT_SUFFIXES:
         raise InputError(f"{name} holds weights, and plan takes a config. Name the model's config.json or its Hub id.")
-    config = parse_config(read_text(file, _MOST_BYTES), str(file))
+    config = parse_config(read_text(file, _MAX_BYTES), str(file))
     if "model_type" not in config:
         return Model(name, str(config["architecture"]), config, has_weights=False)
     folder = file.absolute().parent if file.name == "config.json" else None

@@ -7,7 +7,7 @@ from functools import cache
 import jinja2
 from msgspec.structs import asdict
 
-from windtunnel.core.results.plan import Plan, Task
+from windtunnel.core.results.run import Plan, Task
 from windtunnel.rehearsal.plan.choices import Choices, settle
 from windtunnel.rehearsal.plan.lookup import find_model, require
 from windtunnel.rehearsal.plan.model import Model

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.plan import Plan
+from windtunnel.core.results.run import Plan
 
 _WAY = re.compile(r"fit with (.*?), at about")
 

@@ -15,7 +15,7 @@ from windtunnel.rehearsal.plan.model import Model
 from windtunnel.runtime import Interpreter
 
 _PROBE = Path(__file__).parents[2] / "child" / "probes" / "model_lookup.py"
-_MOST_SECONDS = 180
+_MAX_SECONDS = 180
 """Above the probe's own limit on the Hub, for an import that hangs."""
 _HUB_ADDRESS = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^?#]+?)(?:/(?:tree|blob|raw|resolve)/main\b.*|[?#].*)?"
@@ -74,11 +74,11 @@ def _ask(interpreter: Interpreter, *names: str) -> dict[str, Any]:
     environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_MOST_SECONDS
+            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_MAX_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise InputError(
-            f"{interpreter.path} did not look the model up in {_MOST_SECONDS} s. "
+            f"{interpreter.path} did not look the model up in {_MAX_SECONDS} s. "
             "Check that it can import timm and huggingface_hub, or name the model's config.json."
         ) from None
     if done.returncode:

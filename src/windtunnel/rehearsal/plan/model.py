@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from windtunnel.core.errors import InputError
-from windtunnel.core.results.plan import Task
+from windtunnel.core.results.run import Task
 
 _TASKS_BY_HEAD: dict[str, Task] = {
     "ForCausalLM": "causal-lm",

@@ -12,8 +12,7 @@ from msgspec.structs import asdict, replace
 
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.results.common import by_severity
-from windtunnel.core.results.plan import PlanReport
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import PlanReport, RunReport
 from windtunnel.rehearsal.fit.largest import Search
 from windtunnel.rehearsal.plan.draft import Draft
 from windtunnel.rehearsal.plan.fixes import with_options

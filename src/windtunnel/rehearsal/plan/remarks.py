@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.plan import Plan
+from windtunnel.core.results.run import Plan
 from windtunnel.rehearsal.plan.draft import Draft
 from windtunnel.rehearsal.plan.model import Model
 

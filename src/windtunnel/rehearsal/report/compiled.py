@@ -11,18 +11,18 @@ from windtunnel.core.trace.shared import users_line
 from windtunnel.rehearsal.attempt import Attempt
 
 _COMPILER_FILE = re.compile(r"torch[/\\](_dynamo[/\\](eval_frame|backends)|_functorch[/\\]_aot_autograd|_inductor)")
-_MOST_OFTEN = "Compiled code is most often faster and smaller."
+_WHEN_COMPILED = "Compiled code is most often faster and smaller."
 _FINDINGS: dict[CompileOutcome, Finding] = {
     "eager": Finding(
         code="compile-eager",
         severity="warning",
-        message=f"torch.compile could not be rehearsed ({{}}), so the figures are eager ones. {_MOST_OFTEN}",
+        message=f"torch.compile could not be rehearsed ({{}}), so the figures are eager ones. {_WHEN_COMPILED}",
         fix="If that error stems from the script, a real run meets it too.",
     ),
     "part-eager": Finding(
         code="compile-eager",
         severity="warning",
-        message=f"torch.compile could not be rehearsed for {{}}, so its figures are eager ones. {_MOST_OFTEN}",
+        message=f"torch.compile could not be rehearsed for {{}}, so its figures are eager ones. {_WHEN_COMPILED}",
     ),
     "refused": Finding(
         code="compile-refused",

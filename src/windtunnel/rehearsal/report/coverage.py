@@ -27,7 +27,7 @@ from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.length import micro_batches_per_step
 
-_LEAST_REPORTED_BYTES = 16 << 20
+_MIN_REPORTED_BYTES = 16 << 20
 _STAGES: dict[StageKind, str] = {
     "unfreezing": "unfreeze weights",
     "training": "train again",
@@ -124,7 +124,7 @@ def _projections(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
             "for their cache, as if no text ended early."
         )
         yield _finding("generation-projected", "info", message, "--steps all generates every token.", stack)
-    if (gathered := _projected(attempt, "evaluation")) and gathered.size_bytes >= _LEAST_REPORTED_BYTES:
+    if (gathered := _projected(attempt, "evaluation")) and gathered.size_bytes >= _MIN_REPORTED_BYTES:
         _, batches, size_bytes, stack = gathered
         message = (
             f"Evaluation keeps its results on the GPU. The peak counts {format_bytes(size_bytes)} for the {batches:,} "

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from windtunnel.core.results.host import Host, HostParts
+from windtunnel.core.results.run import Host, HostParts
 from windtunnel.core.trace.host import HostUse, Saved, TrainingState
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.world import World

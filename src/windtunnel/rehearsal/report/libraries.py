@@ -9,7 +9,7 @@ from windtunnel.core.trace.shared import users_line
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
 
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 _UNSEEN_KERNELS = {
     "triton-kernel": "Triton kernels were not run: {}. Memory is unaffected, since torch allocates for them. Time and "
     "cost count only the moving of their tensors, so are too low if they multiply matrices.",
@@ -46,8 +46,8 @@ def library_assumptions(attempt: Attempt) -> Iterator[str]:
 
 
 def _unseen_kernels(code: str, notes: list[UnseenKernel]) -> Finding:
-    names = ", ".join(note.name for note in notes[:_MOST_NAMED])
-    more = f" and {len(notes) - _MOST_NAMED} more" if len(notes) > _MOST_NAMED else ""
+    names = ", ".join(note.name for note in notes[:_MAX_NAMED])
+    more = f" and {len(notes) - _MAX_NAMED} more" if len(notes) > _MAX_NAMED else ""
     message = f"{_UNSEEN_KERNELS[code].format(names + more)} Their Tensor Core use and determinism are unknown."
     file, line = users_line(notes[0].stack)
     return Finding(code=code, severity="warning", message=message, file=file, line=line)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.world import Ranks, Traffic
+from windtunnel.core.results.run import Ranks, Traffic
 from windtunnel.core.trace.entries import Collective, Outside
 from windtunnel.core.trace.notes import Simplification
 from windtunnel.core.trace.shared import users_line
@@ -13,7 +13,7 @@ from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.world import World
 
 # A collective this small carries a loss or a count, and not a model's gradients or activations.
-_MOST_METRIC_BYTES = 64
+_MAX_METRIC_BYTES = 64
 
 
 def describe_ranks(attempt: Attempt, world: World) -> Ranks | None:
@@ -98,4 +98,4 @@ def trains_apart(attempt: Attempt) -> bool:
     if attempt.steps.kind != "optimizer" or len(attempt.steps.ends) < 2:
         return False
     later = _with_others([each for each in attempt.entries[attempt.steps.ends[0] :] if type(each) is Collective])
-    return not any(each.size_bytes > _MOST_METRIC_BYTES or each.context.phase == "backward" for each in later)
+    return not any(each.size_bytes > _MAX_METRIC_BYTES or each.context.phase == "backward" for each in later)

@@ -9,8 +9,7 @@ from windtunnel.analysis.cost.pricing import describe_price
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.results.common import Finding, by_severity
 from windtunnel.core.results.cost import Cost
-from windtunnel.core.results.run import RunReport
-from windtunnel.core.results.time import Time
+from windtunnel.core.results.run import RunReport, Time
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.length import UnknownLengthError, find_length
 

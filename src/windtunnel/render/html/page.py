@@ -1,27 +1,145 @@
-"""Fills the page's template."""
+"""Fills the template of a page, from the sections of the terminal report and from charts."""
 
 import linecache
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
 from importlib.resources import files
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import jinja2
 from msgspec.structs import asdict, replace
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from windtunnel.core.results.cost import CostReport
-from windtunnel.core.results.plan import PlanReport
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import MemorySample, PlanReport, RunReport
 from windtunnel.core.units.numbers import format_bytes, format_seconds
 from windtunnel.render.advice import show_kernels, show_tried
 from windtunnel.render.compare import show_comparison
 from windtunnel.render.cost import show_cost
-from windtunnel.render.gain import describe_gain
-from windtunnel.render.html.blocks import collect
-from windtunnel.render.html.charts import CATEGORIES, bars, memory_chart
-from windtunnel.render.plan import show_plan
-from windtunnel.render.run import show_answer, show_small_print
-from windtunnel.render.terminal import place, plain
+from windtunnel.render.run import show_answer, show_plan, show_small_print
+from windtunnel.render.terminal import describe_gain, place, plain
+
+_TONES = {"green": "good", "red": "bad", "yellow": "doubt", "dim": "dim", "bold": "strong"}
+
+
+@dataclass(frozen=True)
+class PageBlock:
+    """A paragraph, or a table where it has rows."""
+
+    text: str = ""
+    classes: str = ""
+    headings: list[str] = field(default_factory=list)
+    rows: list[tuple[list[str], str]] = field(default_factory=list)
+    """Each row's cells and classes."""
+    alignments: list[str] = field(default_factory=list)
+
+
+class _Collector(Console):
+    def __init__(self) -> None:
+        super().__init__(width=200)
+        self.blocks: list[PageBlock] = []
+
+    def print(self, *things: Any, style: Any = None, **options: Any) -> None:
+        for thing in things:
+            if isinstance(thing, Table):
+                self.blocks.append(_table(thing, style))
+            else:
+                assert isinstance(thing, Text | str), f"a page cannot show a {type(thing).__name__}"
+                self.blocks += [PageBlock(line.plain, _classes(line, style)) for line in _text(thing).split()]
+
+
+def collect(show: Callable[[Console], None]) -> list[PageBlock]:
+    """What a terminal renderer would print."""
+    collector = _Collector()
+    show(collector)
+    return collector.blocks
+
+
+def _table(table: Table, style: Any) -> PageBlock:
+    cells = zip(*([_text(cell).plain.strip() for cell in column.cells] for column in table.columns), strict=True)
+    return PageBlock(
+        classes=_classes(Text(), style),
+        headings=[str(column.header) for column in table.columns] if table.show_header else [],
+        rows=[(list(row), _classes(Text(), each.style)) for row, each in zip(cells, table.rows, strict=True)],
+        alignments=[column.justify for column in table.columns],
+    )
+
+
+def _text(thing: Any) -> Text:
+    return thing if isinstance(thing, Text) else Text(str(thing))
+
+
+def _classes(text: Text, style: Any) -> str:
+    whole = [span.style for span in text.spans if span.end - span.start == len(text)]
+    words = " ".join(str(each) for each in (text.style, *whole, style) if each).split()
+    return " ".join(_TONES[word] for word in words if word in _TONES)
+
+
+# The geometry of the page's charts, in percent of their boxes. Labels are HTML, so they keep their size on a phone.
+
+CATEGORIES = ("parameters", "optimizer_state", "gradients", "other", "activations", "temporaries")
+"""From the bottom of the stack up: what stays lies under what comes and goes."""
+_MIN_LABELLED_PERCENT = 14
+
+
+class Bar(NamedTuple):
+    label: str
+    value: str
+    percent: float
+    kind: str
+
+
+class MemoryChart(NamedTuple):
+    areas: list[tuple[str, str]]
+    """Each category and its polygon's points."""
+    ticks: list[tuple[str, float]]
+    capacity_percent: float | None
+    phases: list[tuple[str, float]]
+    """Each label and its width."""
+
+
+def bars(rows: Iterable[tuple[str, float, str]], show: Callable[[float], str]) -> list[Bar]:
+    """From each row's label, amount and class."""
+    kept = [row for row in rows if row[1] > 0]
+    most = max((amount for _, amount, _ in kept), default=1)
+    return [Bar(label, show(amount), round(100 * amount / most, 1), kind) for label, amount, kind in kept]
+
+
+def memory_chart(profile: list[MemorySample], capacity_bytes: int) -> MemoryChart | None:
+    if not profile:
+        return None
+    sizes = [[getattr(sample.by_category, f"{name}_bytes") for name in CATEGORIES] for sample in profile]
+    top = 1.08 * max(max(map(sum, sizes)), 1)
+    top = 1.08 * capacity_bytes if top < capacity_bytes < 1.5 * top else top
+    width = 100 / len(profile)
+
+    def area(layers: int) -> str:
+        heights = (100 - 100 * sum(each[:layers]) / top for each in sizes)
+        steps = (f"{n * width:.2f},{y:.2f} {(n + 1) * width:.2f},{y:.2f}" for n, y in enumerate(heights))
+        return f"0,100 {' '.join(steps)} 100,100"
+
+    tick = 1 << max(int(top / 3).bit_length() - 1, 0)
+    return MemoryChart(
+        areas=[(name, area(n + 1)) for n, name in reversed(list(enumerate(CATEGORIES)))],
+        ticks=[(format_bytes(size), round(100 * size / top, 1)) for size in range(tick, int(top * 0.96), tick)],
+        capacity_percent=round(100 * capacity_bytes / top, 1) if capacity_bytes < top else None,
+        phases=_phases(profile, width),
+    )
+
+
+def _phases(profile: list[MemorySample], width: float) -> list[tuple[str, float]]:
+    names = ("backward" if sample.phase == "recompute" else sample.phase for sample in profile)
+    runs = [(name, width * len(list(run))) for name, run in groupby(names)]
+    # What follows the last backward outside the optimizer, such as clipping, is no forward pass.
+    last = max((n for n, (name, _) in enumerate(runs) if name == "backward"), default=len(runs))
+    runs = [("" if n > last and name == "forward" else name, percent) for n, (name, percent) in enumerate(runs)]
+    return [(name * (percent >= _MIN_LABELLED_PERCENT), round(percent, 2)) for name, percent in runs]
+
 
 _LISTED, _LINES_AROUND = 8, 2
 

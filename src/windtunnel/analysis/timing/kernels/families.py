@@ -1,19 +1,22 @@
-"""Which model prices an operator, and what its call costs the host."""
+"""Which model times an operator, and what its call costs the host."""
 
 import re
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from windtunnel.analysis.timing.card import Card, overlapped
-from windtunnel.analysis.timing.kernels import elementwise, indexing, normalization, reduction
-from windtunnel.analysis.timing.kernels.attention import attention_seconds, useful_flops
-from windtunnel.analysis.timing.kernels.convolution import convolution_seconds, passes
-from windtunnel.analysis.timing.kernels.lists import list_launches, list_seconds
-from windtunnel.analysis.timing.kernels.matmul import matmul_seconds
-from windtunnel.analysis.timing.kernels.recurrent import recurrent_seconds
+from windtunnel.analysis.timing.card import Card, Precision, kernel_precision, overlapped
+from windtunnel.analysis.timing.kernels import streaming
+from windtunnel.analysis.timing.kernels.products import (
+    attention_seconds,
+    convolution_seconds,
+    matmul_seconds,
+    passes,
+    recurrent_seconds,
+    useful_flops,
+)
+from windtunnel.analysis.timing.kernels.streaming import list_launches, list_seconds
 from windtunnel.analysis.timing.kernels.tensors import moved_bytes
-from windtunnel.analysis.timing.precision import Precision, kernel_precision
 from windtunnel.core.trace.shared import Kernel
 
 UNKNOWN = "unknown"
@@ -25,7 +28,7 @@ _HOST_NEW_TENSOR_SECONDS = 1.5e-6
 _GENERATED_EFFICIENCY = 0.8
 
 
-class Price(NamedTuple):
+class KernelTime(NamedTuple):
     family: str
     seconds: float
     """On the device."""
@@ -48,11 +51,11 @@ class _Model(NamedTuple):
     launches: Callable[[Kernel], int] = lambda kernel: 1
 
 
-def price(kernel: Kernel, card: Card) -> Price:
+def kernel_time(kernel: Kernel, card: Card) -> KernelTime:
     model = _model_of(kernel)
     host_seconds = model.host_microseconds * 1e-6
     if _is_empty(kernel):
-        return Price(model.family, 0, host_seconds)
+        return KernelTime(model.family, 0, host_seconds)
     launches = model.launches(kernel)
     host_seconds += _HOST_LAUNCH_SECONDS * (launches - 1)
     if model.seconds is list_seconds:
@@ -61,7 +64,7 @@ def price(kernel: Kernel, card: Card) -> Price:
     flops = useful_flops(kernel) if model.family == "attention" else kernel.flops
     precision, seconds = kernel_precision(kernel, card.gpu), device_seconds(kernel, card)
     is_arithmetic = flops / card.flops_per_second(precision) > moved_bytes(kernel) / card.bytes_per_second
-    return Price(model.family, seconds, host_seconds, flops, precision, is_arithmetic)
+    return KernelTime(model.family, seconds, host_seconds, flops, precision, is_arithmetic)
 
 
 def device_seconds(kernel: Kernel, card: Card) -> float:
@@ -87,7 +90,7 @@ def _is_empty(kernel: Kernel) -> bool:
 
 _FUSED = _Model("fused", _roofline_seconds, 10)
 _UNKNOWN = _Model(UNKNOWN, _roofline_seconds, 20)
-_ELEMENTWISE = _Model("elementwise", elementwise.elementwise_seconds, 12)
+_ELEMENTWISE = _Model("elementwise", streaming.elementwise_seconds, 12)
 _OTHER = _Model("other", _roofline_seconds, 12)
 
 # The first pattern that matches the whole name, without the underscore of an in-place operator.
@@ -101,28 +104,28 @@ _MODELS = {
     r"_scaled_dot_product_(flash|efficient|cudnn)_attention": _Model("attention", attention_seconds, 60),
     r"_scaled_dot_product_\w+_attention_backward": _Model("attention", attention_seconds, 80, lambda kernel: 3),
     r"_cudnn_rnn(_backward)?": _Model("recurrent", recurrent_seconds, 200),
-    r"_(log_)?softmax(_backward_data)?": _Model("softmax", normalization.softmax_seconds, 12),
-    r"(native_layer|_fused_rms)_norm(_backward)?": _Model("norm", normalization.layer_norm_seconds, 25),
-    r"(cudnn|_?native)_batch_norm\w*": _Model("norm", normalization.batch_norm_seconds, 60, lambda kernel: 2),
-    r"native_group_norm(_backward)?": _Model("norm", normalization.group_norm_seconds, 25, lambda kernel: 3),
+    r"_(log_)?softmax(_backward_data)?": _Model("softmax", streaming.softmax_seconds, 12),
+    r"(native_layer|_fused_rms)_norm(_backward)?": _Model("norm", streaming.layer_norm_seconds, 25),
+    r"(cudnn|_?native)_batch_norm\w*": _Model("norm", streaming.batch_norm_seconds, 60, lambda kernel: 2),
+    r"native_group_norm(_backward)?": _Model("norm", streaming.group_norm_seconds, 25, lambda kernel: 3),
     r"_foreach_\w+|_fused_(adamw?|sgd|adagrad)|_amp_foreach\w+": _Model(
         "tensor lists", list_seconds, 20, list_launches
     ),
     r"(nan)?sum|mean|prod|a?(min|max)|aminmax|arg(min|max)|any|all|(var|std)(_mean)?|(linalg_vector_)?norm"
-    r"|count_nonzero": _Model("reduction", reduction.reduction_seconds, 14),
-    r"cum(sum|prod)|_cum(min|max)_helper|_?logcumsumexp": _Model("reduction", reduction.scan_seconds, 14),
-    r"sort|topk|kthvalue|(nan)?median|_unique2?": _Model("reduction", reduction.sort_seconds, 30, lambda kernel: 4),
-    r"index|index_select|gather|take|_embedding_bag(_forward_only)?": _Model("indexing", indexing.gather_seconds, 18),
+    r"|count_nonzero": _Model("reduction", streaming.reduction_seconds, 14),
+    r"cum(sum|prod)|_cum(min|max)_helper|_?logcumsumexp": _Model("reduction", streaming.scan_seconds, 14),
+    r"sort|topk|kthvalue|(nan)?median|_unique2?": _Model("reduction", streaming.sort_seconds, 30, lambda kernel: 4),
+    r"index|index_select|gather|take|_embedding_bag(_forward_only)?": _Model("indexing", streaming.gather_seconds, 18),
     r"scatter(_add|_reduce)?|index_(add|copy|fill|reduce)|_index_put_impl|put": _Model(
-        "indexing", indexing.scatter_seconds, 20
+        "indexing", streaming.scatter_seconds, 20
     ),
-    r"embedding_dense_backward": _Model("indexing", indexing.embedding_backward_seconds, 40, lambda kernel: 8),
-    r"nll_loss(2d)?_(forward|backward)": _Model("indexing", indexing.likelihood_seconds, 18),
+    r"embedding_dense_backward": _Model("indexing", streaming.embedding_backward_seconds, 40, lambda kernel: 8),
+    r"nll_loss(2d)?_(forward|backward)": _Model("indexing", streaming.likelihood_seconds, 18),
     r"\w*_pool[23]d\w*|_?upsample_\w+|\w+_pad[123]d\w*|grid_sampler\w+|im2col|col2im": _Model(
-        "pooling", indexing.window_seconds, 18
+        "pooling", streaming.window_seconds, 18
     ),
-    r"cat": _Model("copy", elementwise.concatenation_seconds, 16),
-    r"copy": _Model("copy", elementwise.elementwise_seconds, 12),
+    r"cat": _Model("copy", streaming.concatenation_seconds, 16),
+    r"copy": _Model("copy", streaming.elementwise_seconds, 12),
     # Solvers iterate, so their time does not follow from their shapes as the others' does.
     r"_?linalg_(?!cross)\w+|cholesky\w*|triangular_solve|geqrf|ormqr|_cdist_\w+|_ctc_loss\w*|\w*sparse\w*": _UNKNOWN,
 }
@@ -134,7 +137,7 @@ def _model_of(kernel: Kernel) -> _Model:
         return _FUSED if kernel.kind == "fused" else _UNKNOWN
     if model := _named(kernel.name.removesuffix("_")):
         return model
-    return _ELEMENTWISE if kernel.outputs and not kernel.flops and elementwise.fits_elementwise(kernel) else _OTHER
+    return _ELEMENTWISE if kernel.outputs and not kernel.flops and streaming.fits_elementwise(kernel) else _OTHER
 
 
 @cache

@@ -6,10 +6,8 @@ from itertools import chain
 
 from windtunnel.core.errors import InputError
 from windtunnel.diagnose.doctor.paste.cleaning import clean, unwrap
-from windtunnel.diagnose.doctor.paste.fields import read_fields
-from windtunnel.diagnose.doctor.paste.installs import InstallReader
-from windtunnel.diagnose.doctor.paste.packages import PackageReader
-from windtunnel.diagnose.doctor.paste.smi import SmiReader
+from windtunnel.diagnose.doctor.paste.fields import SmiReader, read_fields
+from windtunnel.diagnose.doctor.paste.packages import InstallReader, PackageReader
 from windtunnel.diagnose.doctor.paste.symptoms import find_symptoms
 from windtunnel.diagnose.doctor.stack import Stack
 

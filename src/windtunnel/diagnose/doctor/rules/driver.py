@@ -1,10 +1,10 @@
-"""The driver against the wheel, the card and its own libraries."""
+"""Rules for what lies below torch: the driver, MIG and container images."""
 
 from windtunnel.core.results.common import Finding
 from windtunnel.diagnose.doctor import tables
+from windtunnel.diagnose.doctor.planned import Image, parse_image
 from windtunnel.diagnose.doctor.rules.common import Findings, Rule, by_the_tables, finding
-from windtunnel.diagnose.doctor.stack import Stack, Symptom
-from windtunnel.diagnose.doctor.versions import Pair, dotted, driver_is_older
+from windtunnel.diagnose.doctor.stack import Pair, Stack, Symptom, dotted, driver_is_older, pair
 from windtunnel.diagnose.doctor.wheels import driver_runs, nearest_wheel, newest_cuda, reinstall_advice
 
 _WSL_FIX = (
@@ -153,4 +153,121 @@ def _absent(stack: Stack) -> Findings:
             yield finding("error", "no-driver", f"No NVIDIA driver answers: {seen}.", INSTALL_DRIVER)
 
 
-RULES: tuple[Rule, ...] = (_halves_disagree, _absent, _too_old_for_wheel, _too_old_for_other_code, _suits_card)
+_NEW_NAMES_SINCE_DRIVER = "470"
+
+
+def _has_instances(stack: Stack) -> Findings:
+    enabled = [index for index, device in stack.devices.items() if device.mig_enabled]
+    none_listed = stack.mig_instances == 0
+    if stack.mig_instances or not (enabled or none_listed) or (stack.cuda_available and not none_listed):
+        return
+    index = enabled[0] if enabled else 0
+    fix = (
+        "Create an instance (profile 0 is the whole card), or turn MIG off:"
+        f"\nsudo nvidia-smi mig -i {index} -cgi 0 -C  # or: sudo nvidia-smi -i {index} -mig 0"
+    )
+    where = f"MIG is on for GPU {', '.join(map(str, enabled))}" if enabled else "MIG is on"
+    if not none_listed:
+        message = f"{where}, and no instance is shown. If `nvidia-smi -L` lists none, CUDA cannot use such a card."
+        yield finding("warning", "mig-no-instance", message, fix)
+        return
+    nothing_usable = len(enabled) == len(stack.devices) or stack.cuda_available is False or stack.seen("no_device")
+    message = f"{where}, and there is no instance. CUDA cannot use such a card."
+    yield finding("error" if nothing_usable else "warning", "mig-no-instance", message, fix)
+
+
+def _name_format(stack: Stack) -> Findings:
+    name = stack.seen("old_mig_name")
+    old_driver = stack.driver and driver_is_older(stack.driver, _NEW_NAMES_SINCE_DRIVER)
+    if not name or stack.mig_names_are_old or old_driver:
+        return
+    failed = stack.seen("unknown_device", "no_device") or stack.cuda_available is False
+    message = f"{name} is the old way to name an instance. From driver {_NEW_NAMES_SINCE_DRIVER} on it is MIG-<uuid>."
+    fix = "Pass the MIG-<uuid> that this prints:\nnvidia-smi -L"
+    yield finding("error" if failed else "warning", "mig-old-uuid-format", message, fix)
+
+
+# Sources: pytorch/builder#1811 and pytorch/pytorch#125632.
+_PLAIN_CUDNN_SINCE = (12, 4)
+_RELEASES_WITHOUT_CUDNN_IMAGE = ("12.4.0",)
+
+
+def _tag_exists(stack: Stack) -> Findings:
+    refusal = stack.seen("image_not_found")
+    reference = refusal.values["image"] if refusal else stack.image
+    image = parse_image(reference)
+    pull = f"\ndocker pull {_nearest_tag(image)}" if image and image.cuda_release else ""
+    fix = f"Take a tag from hub.docker.com/r/nvidia/cuda/tags{', most likely:' if pull else '.'}{pull}"
+    if refusal:
+        yield finding("error", "no-such-image", f"The registry says {refusal}.", fix)
+    elif image and image.cuda_release:
+        release, cudnn = image.cuda_release, image.cudnn_word
+        numbered = cudnn not in (None, "cudnn")
+        if (numbered and pair(release) >= _PLAIN_CUDNN_SINCE) or (cudnn and release in _RELEASES_WITHOUT_CUDNN_IMAGE):
+            message = (
+                f"{reference} was never published. From 12.4.1 on the tags say `cudnn`, and 12.4.0 has no such tag."
+            )
+            yield finding("error", "no-such-image", message, fix)
+        elif release.count(".") == 1:
+            message = f"NVIDIA has deleted tags with a two-part version, so {reference} is probably gone."
+            yield finding("warning", "no-such-image", message, fix)
+
+
+def _nearest_tag(image: Image) -> str:
+    cuda = pair(image.cuda_release or "0")
+    releases = [release for release in tables.cuda_releases() if release.count(".") == 2]
+    release = ([release for release in releases if pair(release) == cuda] or releases)[-1]
+    cudnn = image.cudnn_word and ("cudnn" if pair(release) >= _PLAIN_CUDNN_SINCE else image.cudnn_word)
+    return "nvidia/cuda:" + "-".join(filter(None, (release, cudnn, image.flavour, image.system or "ubuntu22.04")))
+
+
+def _may_start(stack: Stack) -> Findings:
+    """NVIDIA's images declare the CUDA that they need, and the runtime refuses an older driver, even a minor behind."""
+    if refusal := stack.seen("container_needs_driver"):
+        needed = tables.bundled_driver(pair(refusal.values["cuda"]))
+        message = f"The container runtime says {refusal}: the image asks for a newer driver than the host's."
+        yield finding(
+            "error", "driver-too-old", message, f"Take an older image, or else: {update_driver(stack, needed)}"
+        )
+        return
+    image = parse_image(stack.image)
+    cuda = image and (pair(image.cuda_release) if image.cuda_release else image.nvcc)
+    known = newest_cuda(stack)
+    needed = tables.bundled_driver(cuda) if cuda else None
+    if stack.source != "planned" or not cuda or not needed:
+        return
+    if known is None:
+        message = (
+            f"{stack.image} asks for driver {needed} or newer, except on long-term branches for data-centre cards."
+        )
+        yield finding("info", "image-needs-driver", message)
+    elif known < cuda:
+        message = (
+            f"{stack.image} asks for a driver of CUDA {dotted(cuda)}, and this is {describe_driver(stack)}. "
+            "The container starts only on a data-centre or workstation card with a long-term driver branch."
+        )
+        fix = f"Take an image of CUDA {dotted(known)} or older, or else: {update_driver(stack, needed)}"
+        yield finding("error" if stack.has_geforce else "warning", "driver-too-old", message, fix)
+
+
+def _contents_known(stack: Stack) -> Findings:
+    if stack.source == "planned" and stack.image and not parse_image(stack.image):
+        fix = "Ask it:\ndocker run --rm --gpus all IMAGE python -m torch.utils.collect_env | windtunnel doctor -"
+        yield finding("warning", "unknown-image", f"The tag {stack.image} does not say what the image holds.", fix)
+    elif stack.source == "planned" and stack.installs_unseen and not stack.request and not stack.plans_tensorflow:
+        message = "Any torch comes from a requirements file, a project or conda, which are not followed."
+        yield finding("warning", "unknown-image", message, "Name the torch with --torch, such as --torch 2.5.1+cu124.")
+
+
+RULES: tuple[Rule, ...] = (
+    _halves_disagree,
+    _absent,
+    _too_old_for_wheel,
+    _too_old_for_other_code,
+    _suits_card,
+    _has_instances,
+    _name_format,
+    _tag_exists,
+    _may_start,
+    _contents_known,
+)

@@ -1,0 +1,407 @@
+"""Rules for what goes with torch: the libraries and toolkit of NVIDIA, compiled packages, flash-attn and TensorFlow."""
+
+import posixpath
+import re
+import shlex
+from dataclasses import replace
+
+from packaging.version import Version
+
+from windtunnel.core.results.common import Severity
+from windtunnel.diagnose.doctor import tables
+from windtunnel.diagnose.doctor.planned import parse_image
+from windtunnel.diagnose.doctor.rules.common import Findings, Rule, by_the_tables, finding
+from windtunnel.diagnose.doctor.rules.driver import describe_driver, update_driver
+from windtunnel.diagnose.doctor.stack import Stack, cuda_in_tag, dotted, is_release, pair, series
+from windtunnel.diagnose.doctor.wheels import (
+    COMPANIONS,
+    driver_runs,
+    nearest_wheel,
+    own_wheel,
+    packages_that_compile,
+    pip,
+    rebuild_line,
+    reinstall_advice,
+    supports_numpy_2,
+    toolkit_steps,
+)
+
+# NVIDIA's libraries. The wheel brings its own, so a system copy matters only if it is loaded in their place.
+
+
+def _shadowed(stack: Stack) -> Findings:
+    if clash := stack.seen("library_clash"):
+        rivals = stack.loaded_rivals or stack.rival_libraries
+        where = f" Found outside the wheels: {', '.join(rivals[:3])}." if rivals else ""
+        message = f"The log says {clash}: another version of an NVIDIA library is loaded than the one expected.{where}"
+        yield finding("error", "library-shadowed", message, _unshadow(stack, rivals))
+    elif stack.loaded_rivals:
+        message = f"torch loaded {', '.join(stack.loaded_rivals[:3])} in place of the copy in its wheels."
+        yield finding("warning", "library-shadowed", message, _unshadow(stack, stack.loaded_rivals))
+
+
+def _unshadow(stack: Stack, rivals: list[str]) -> str:
+    if any(rival in stack.variables.get("LD_PRELOAD", "") for rival in rivals):
+        return "Stop preloading it:\nunset LD_PRELOAD"
+    folders = [folder for folder in stack.variables.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    guilty = {posixpath.dirname(rival) for rival in rivals}
+    suspects = [f for f in folders if posixpath.normpath(f) in guilty] or [
+        f for f in folders if re.search("cuda|cudnn|nccl", f)
+    ]
+    if not suspects and (twins := _twins(stack)):
+        return _remove_twins(stack, twins[0])
+    kept = ":".join(folder for folder in folders if folder not in suspects)
+    command = f"export LD_LIBRARY_PATH={shlex.quote(kept)}" if suspects and kept else "unset LD_LIBRARY_PATH"
+    return f"Take the system's CUDA folders off the search path. If that does not help, reinstall torch.\n{command}"
+
+
+def _twins(stack: Stack) -> list[list[str]]:
+    """Wheels of one library for two CUDA versions. They unpack to the same files, so the later one wins."""
+    groups = [
+        sorted(name for name in stack.packages if name.startswith(f"nvidia-{library}-cu"))
+        for library in ("cudnn", "nccl")
+    ]
+    return [group for group in groups if len(group) > 1]
+
+
+def _remove_twins(stack: Stack, names: list[str]) -> str:
+    ours = f"-cu{stack.torch_cuda[0]}" if stack.torch_cuda else names[-1][-5:]
+    keep = next((name for name in names if name.endswith(ours)), names[-1])
+    return (
+        f"Keep only torch's:\n{pip(stack)} uninstall -y {' '.join(names)}\n"
+        f"{pip(stack)} install {keep}=={stack.packages[keep]}"
+    )
+
+
+def _installed_twice(stack: Stack) -> Findings:
+    for names in _twins(stack):
+        message = f"{' and '.join(names)} are both installed, and overwrite each other's files."
+        yield finding("warning", "library-shadowed", message, _remove_twins(stack, names))
+
+
+def _as_pinned(stack: Stack) -> Findings:
+    wheel = own_wheel(stack)
+    if wheel is None:
+        return
+    for library, pinned in (("cudnn", wheel.build.cudnn), ("nccl", wheel.build.nccl)):
+        name = f"nvidia-{library}-cu{wheel.build.cuda[0]}"
+        installed = stack.packages.get(name)
+        # A newer minor version is compatible, and people install one on purpose.
+        if installed and pinned and (installed.major != pinned.major or series(installed) < series(pinned)):
+            message = f"{name} is {installed}, and {wheel} was built with {pinned}."
+            yield finding(
+                "warning", f"{library}-mismatch", message, f"Restore it:\n{pip(stack)} install {name}=={pinned}"
+            )
+
+
+def _missing(stack: Stack) -> Findings:
+    if seen := stack.seen("library_missing"):
+        message = (
+            f"{seen.values['file']} cannot be loaded. Either torch's NVIDIA wheels were removed, "
+            "or the package that asks for it was built for another CUDA or cuDNN than torch's."
+        )
+        fix = (
+            "Take a build of that package for torch's CUDA. If torch itself asks: "
+            f"{reinstall_advice(stack, nearest_wheel(stack))}"
+        )
+        yield finding("error", "library-missing", message, fix)
+
+
+def _match_torch(stack: Stack) -> Findings:
+    failure = stack.seen("companion_broken")
+    doubts = {name: doubt for name in COMPANIONS if (doubt := _companion_doubt(stack, name))}
+    if failure:
+        reasons = "".join(f" {reason}" for reason, _ in doubts.values())
+        package = failure.values["package"].lower()
+        message = f"{package} does not fit this torch: {failure}.{reasons}"
+        yield finding("error", "companion-mismatch", message, _companion_fix(stack, package))
+        return
+    for name, (reason, certain) in doubts.items():
+        # Where torch is seen to work, the companion may be unused or listed from another environment.
+        certain = certain and not stack.cuda_available and not stack.passed(name)
+        yield finding(by_the_tables(stack, certain=certain), "companion-mismatch", reason, _companion_fix(stack, name))
+
+
+def _companion_doubt(stack: Stack, name: str) -> tuple[str, bool] | None:
+    """Why a companion does not go with torch, and whether that is sure to break it."""
+    torch, version = stack.torch, stack.packages.get(name)
+    if not (torch and version and is_release(torch) and is_release(version)):
+        return None
+    release = tables.release(torch)
+    if oldest := tables.oldest_torch_for(name, version):
+        if Version(torch.public) < oldest:
+            return f"{name} {version} needs torch {oldest} or newer, and this is {torch}.", True
+    elif release and (wanted := _wanted(release, name)) and series(wanted) != series(version):
+        return f"torch {torch} goes with {name} {wanted}, and this is {version}.", True
+    elif release and stack.source == "planned" and torch.major > 1 and Version(version.public) != (wanted or version):
+        return f"{name} {version} pins another patch release than torch {torch}, which goes with {wanted}.", False
+    return _build_doubt(stack, name, version)
+
+
+def _wanted(release: tables.Release, name: str) -> Version | None:
+    """The pinned version, or for a release that pins none, the last that was pinned before it."""
+    pins = [known.pins[name] for known in tables.releases() if name in known.pins and known.torch <= release.torch]
+    return pins[-1] if pins else None
+
+
+def _build_doubt(stack: Stack, name: str, version: Version) -> tuple[str, bool] | None:
+    ours, theirs = stack.torch_cuda, cuda_in_tag(version.local)
+    if ours and theirs and ours != theirs:
+        return f"{name} is built for CUDA {dotted(theirs)}, and torch for {dotted(ours)}.", ours[0] != theirs[0]
+    if (ours and version.local == "cpu") or (theirs and stack.accelerator == "cpu"):
+        return f"Of torch {stack.torch} and {name} {version}, only one is a CUDA build.", False
+    listed, release = stack.packages.get("torch"), tables.release(stack.torch)
+    from_own_index = listed and cuda_in_tag(listed.local) and not (release and release.pypi_cuda == ours)
+    if from_own_index and not version.local and not stack.arm and (name == "torchvision" or version.major > 0):
+        return f"torch {listed} is from PyTorch's index, and {name} {version} has no tag, as if from PyPI.", False
+    return None
+
+
+def _companion_fix(stack: Stack, name: str) -> str:
+    if name not in COMPANIONS:
+        return _rebuild(stack, name)
+    if stack.torch and stack.accelerator == "cpu" and (release := tables.release(stack.torch)) and name in release.pins:
+        index = "--index-url https://download.pytorch.org/whl/cpu"
+        return (
+            "Install the matching one:\n"
+            f"{pip(stack)} install --force-reinstall --no-deps {name}=={release.pins[name]} {index}"
+        )
+    stack = replace(stack, requested_packages={**stack.requested_packages, name: None})
+    wheel = own_wheel(stack)
+    keep = "" if stack.torch else " --torch VERSION gives the set for the torch that you have."
+    return f"Take them together from one index.{keep} {reinstall_advice(stack, wheel or nearest_wheel(stack))}"
+
+
+def _rebuild(stack: Stack, name: str) -> str:
+    return f"Install the torch that it was built for, or build it again for this one:\n{rebuild_line(stack, name)}"
+
+
+def _other_extensions(stack: Stack) -> Findings:
+    seen = stack.seen("extension_broken")
+    explained = stack.seen("companion_broken", "flash_attn_abi")
+    if seen and not explained:
+        message = f"An extension was compiled against another torch than this one: {seen}."
+        yield finding("error", "companion-mismatch", message, _rebuild(stack, "PACKAGE"))
+    if seen := stack.seen("xformers_broken"):
+        message = f"The log says {seen}: each xformers release is built for one torch and CUDA."
+        yield finding("error", "companion-mismatch", message, _rebuild(stack, "xformers"))
+
+
+def _numpy(stack: Stack) -> Findings:
+    fix = f'Use NumPy 1, or torch 2.3 or newer (2.4.1 on Windows):\n{pip(stack)} install "numpy<2"'
+    numpy, torch = stack.packages.get("numpy"), stack.torch
+    old_torch = torch is not None and not supports_numpy_2(torch, stack)
+    seen = stack.seen("numpy_abi") or (stack.seen("numpy_unavailable") if old_torch else None)
+    if seen and torch and not old_torch:
+        fix = f'Upgrade the package in the traceback, or use NumPy 1:\n{pip(stack)} install "numpy<2"'
+        yield finding(
+            "error",
+            "numpy2-abi",
+            f"The log says {seen}. This torch is ready for NumPy 2, but another package is not.",
+            fix,
+        )
+    elif seen:
+        yield finding("error", "numpy2-abi", f"The log says {seen}: a module built for NumPy 1 meets NumPy 2.", fix)
+    elif torch and old_torch and numpy and numpy.major >= 2 and not stack.passed("numpy"):
+        message = f"torch {torch} was built for NumPy 1, and this is {numpy}, so tensors cannot be converted."
+        yield finding(
+            by_the_tables(stack, certain=is_release(torch) and not stack.cuda_available), "numpy2-abi", message, fix
+        )
+    elif seen := stack.seen("numpy_unavailable"):
+        yield finding("warning", "numpy2-abi", f"torch says {seen}: NumPy is absent, or too new for it.", fix)
+
+
+def _triton(stack: Stack) -> Findings:
+    release, installed = tables.release(stack.torch), stack.packages.get("triton")
+    pinned = release.pins.get("triton") if release else None
+    wanted = "triton-windows" if stack.platform == "windows" else f"triton=={pinned}" if pinned else "triton"
+    fix = f"Install the Triton that this torch pins:\n{pip(stack)} install {wanted}"
+    if seen := stack.seen("triton_missing", "triton_broken"):
+        yield finding("error", "triton-mismatch", f"The log says {seen}, so torch.compile cannot work.", fix)
+    elif pinned and installed and series(pinned) != series(installed) and stack.accelerator != "cpu":
+        message = f"torch {stack.torch} pins triton {pinned}, and this is {installed}. torch.compile may fail."
+        yield finding("warning", "triton-mismatch", message, fix)
+
+
+# The system's CUDA toolkit. It matters only for compiling extensions.
+
+
+def _toolkit_fix(stack: Stack) -> str:
+    if stack.torch_cuda is None:
+        return (
+            "Install the CUDA toolkit of the version that this prints, and point CUDA_HOME at it:\n"
+            'python -c "import torch; print(torch.version.cuda)"'
+        )
+    if stack.image:
+        return f"Build on a devel image of CUDA {dotted(stack.torch_cuda)}."
+    return "\n".join(
+        [
+            f"Install the toolkit of CUDA {dotted(stack.torch_cuda)}, from NVIDIA's repository:",
+            *toolkit_steps(stack, stack.torch_cuda),
+        ]
+    )
+
+
+def _matches_torch(stack: Stack) -> Findings:
+    nvcc, cuda = stack.nvcc, stack.torch_cuda
+    versions = f"nvcc is {dotted(nvcc)}, and torch is built with CUDA {dotted(cuda)}." if nvcc and cuda else ""
+    if seen := stack.seen("nvcc_refused"):
+        yield finding("error", "nvcc-mismatch", f"The build was refused: {versions or f'{seen}.'}", _toolkit_fix(stack))
+    elif seen := stack.seen("nvcc_too_old"):
+        message = f"The build says {seen}: nvcc is of the wrong generation for what is being built. {versions}"
+        yield finding("error", "nvcc-mismatch", message.rstrip(), _toolkit_fix(stack))
+    elif nvcc and cuda and nvcc[0] != cuda[0]:
+        compiling = packages_that_compile(stack) if stack.source == "planned" else []
+        effect = f"Building {compiling[0]} fails." if compiling else "torch runs, but building an extension would fail."
+        yield finding("error" if compiling else "warning", "nvcc-mismatch", f"{versions} {effect}", _toolkit_fix(stack))
+    elif nvcc and cuda and nvcc != cuda:
+        yield finding("info", "nvcc-mismatch", f"{versions} torch brings its own runtime, and a build only warns.")
+
+
+def _is_there(stack: Stack) -> Findings:
+    if seen := stack.seen("nvcc_missing"):
+        yield finding(
+            "error", "nvcc-missing", f"The build says {seen}: it needs nvcc, which wheels lack.", _toolkit_fix(stack)
+        )
+    elif stack.source == "planned" and parse_image(stack.image) and not stack.nvcc:
+        for name in packages_that_compile(stack):
+            yield finding(
+                "warning",
+                "nvcc-missing",
+                f"Installing {name} needs nvcc, and {stack.image} has none.",
+                _toolkit_fix(stack),
+            )
+
+
+_OLDEST_CARD = (8, 0)
+# Sources: Dao-AILab/flash-attention issues 1644 and 1717.
+_NEW_ABI_SINCE = (2, 7)
+_FIRST_NEW_ABI_BUILD = ((2, 6), (12, 6))
+_NEEDS_NEW_ABI_SINCE = (2, 8)
+_LAST_FOR_OLD_ABI = "2.7.4.post1"
+_REINSTALL = "--force-reinstall --no-deps --no-cache-dir --no-build-isolation"
+_WHEEL_TAG = re.compile(r"cu(?P<cuda>1\d)\d?torch(?P<torch>\d+\.\d+)[\d.]*cxx11abi(?P<abi>true|false)")
+
+
+def _uses_new_abi(stack: Stack) -> bool | None:
+    """Whether torch was built with the C++11 ABI. conda-forge's and vendors' builds differ, so only pip's are told."""
+    torch = stack.torch
+    if stack.cxx11_abi is not None or not (torch and is_release(torch) and stack.torch_cuda):
+        return stack.cxx11_abi
+    return series(torch) >= _NEW_ABI_SINCE or (series(torch), stack.torch_cuda) == _FIRST_NEW_ABI_BUILD
+
+
+def _built_for_this_torch(stack: Stack) -> Findings:
+    doubt, certain = _flash_attn_doubt(stack)
+    if seen := stack.seen("flash_attn_abi"):
+        message = f"flash-attn was built for another torch or C++ ABI: {seen}. {doubt or ''}"
+        yield finding("error", "flash-attn-abi", message.rstrip(), _flash_attn_fix(stack))
+    elif doubt and not stack.passed("flash_attn"):
+        yield finding(by_the_tables(stack, certain=certain), "flash-attn-abi", doubt, _flash_attn_fix(stack))
+
+
+def _flash_attn_doubt(stack: Stack) -> tuple[str | None, bool]:
+    version, torch, new_abi = stack.packages.get("flash-attn"), stack.torch, _uses_new_abi(stack)
+    if not version or not torch:
+        return None, False
+    if tag := _WHEEL_TAG.search(version.local or ""):
+        wheel = f"The flash-attn wheel {version}"
+        if stack.torch_cuda and int(tag["cuda"]) != stack.torch_cuda[0]:
+            return f"{wheel} is for CUDA {tag['cuda']}, and torch for {dotted(stack.torch_cuda)}.", False
+        if new_abi is not None and new_abi != (tag["abi"] == "true"):
+            return f"{wheel} has the wrong C++ ABI: this torch needs cxx11abi{str(new_abi).upper()}.", True
+        if pair(tag["torch"]) != series(torch):  # Neighbouring releases sometimes share every symbol that it uses.
+            return f"{wheel} is for torch {tag['torch']}, and this is {torch}.", False
+    if new_abi is False and series(version) >= _NEEDS_NEW_ABI_SINCE:
+        return f"Prebuilt flash-attn {version.public} is reported to need the C++11 ABI, which this torch lacks.", False
+    return None, False
+
+
+def build_line(stack: Stack) -> str:
+    return f"FLASH_ATTENTION_FORCE_BUILD=TRUE {pip(stack)} install {_REINSTALL} flash-attn"
+
+
+def _flash_attn_fix(stack: Stack) -> str:
+    seen = stack.seen("flash_attn_abi")
+    wants_new_abi = seen and "cxx11" in seen.values.get("symbol", "")
+    if wants_new_abi and not _uses_new_abi(stack):
+        return (
+            "It wants the C++11 ABI. Use torch 2.7 or newer, or the last release for the old ABI:\n"
+            f"{pip(stack)} install {_REINSTALL} flash-attn=={_LAST_FOR_OLD_ABI}"
+        )
+    return f"Build it against this torch, which needs nvcc and can take an hour:\n{build_line(stack)}"
+
+
+def _supports_card(stack: Stack) -> Findings:
+    fix = (
+        'Use torch\'s own attention (attn_implementation="sdpa") in fp16, and remove the package:\n'
+        f"{pip(stack)} uninstall -y flash-attn"
+    )
+    need = f"flash-attn 2 needs compute capability {dotted(_OLDEST_CARD)} or newer"
+    old = [device for device in stack.devices.values() if device.capability and device.capability < _OLDEST_CARD]
+    card = f", and {old[0].name} has {dotted(old[0].capability or (0, 0))}" if old else ""
+    version = stack.packages.get("flash-attn")
+    wanted = version.major >= 2 if version else "flash-attn" in stack.requested_packages
+    if seen := stack.seen("flash_attn_gpu"):
+        yield finding("error", "flash-attn-unsupported-gpu", f"The log says {seen}: {need}{card}.", fix)
+    elif (wanted and old) or stack.seen("flash_attn_skipped"):
+        message = f"{need}{card}. It installs and imports, but fails if it is called."
+        yield finding("error" if stack.source == "planned" else "warning", "flash-attn-unsupported-gpu", message, fix)
+
+
+# Source: tensorflow.org/install/pip.
+_BRINGS_CUDA_SINCE = (2, 14)
+_LAST_FOR_WINDOWS_GPUS = (2, 10)
+
+
+def _finds_its_libraries(stack: Stack) -> Findings:
+    version = stack.packages.get("tensorflow-gpu") or stack.packages.get("tensorflow")
+    build = tables.tensorflow_build(version) if version else None
+    needs = f"TensorFlow {version} is built for CUDA {dotted(build[0])} and cuDNN {dotted(build[1])}" if build else ""
+    if version and build and series(version) < _BRINGS_CUDA_SINCE:
+        fix = f"Install those:\nconda install -c conda-forge cudatoolkit={dotted(build[0])} cudnn={build[1][0]}"
+    else:
+        pin = f"=={version.public}" if version else ""
+        fix = f'Let pip bring the matching libraries:\n{pip(stack)} install "tensorflow[and-cuda]{pin}"'
+    # Without a GPU, TensorFlow complains of libraries too. It gives up on "some GPU libraries" only if it found one.
+    if seen := stack.seen("tensorflow_missing_library", "tensorflow_skipped_gpu"):
+        message = f"TensorFlow says {seen}, and runs on the CPU.{f' {needs}.' if needs else ''}"
+        if stack.cuda_available:  # A torch job often imports TensorFlow only for TensorBoard.
+            message += " torch has the GPU, so this matters only if the job computes with TensorFlow."
+        is_fault = stack.seen("tensorflow_skipped_gpu") and not stack.cuda_available
+        yield finding("error" if is_fault else "warning", "tensorflow-cuda-mismatch", message, fix)
+    if not version or not build:
+        return
+    severity: Severity = "error" if stack.source == "planned" else "warning"
+    has_wheels = f"nvidia-cuda-runtime-cu{build[0][0]}" in stack.packages or "cudatoolkit" in stack.packages
+    if stack.platform == "windows" and series(version) > _LAST_FOR_WINDOWS_GPUS:
+        message = (
+            f"TensorFlow {version} cannot use a GPU on native Windows; {dotted(_LAST_FOR_WINDOWS_GPUS)} was the last."
+        )
+        yield finding("warning", "tensorflow-cuda-mismatch", message, "Run it under WSL 2:\nwsl --install")
+    elif driver_runs(stack, build[0]) is False:
+        message = f"{needs}, which {describe_driver(stack)} cannot run."
+        yield finding(severity, "driver-too-old", message, update_driver(stack, tables.oldest_driver(build[0])))
+    elif not seen and stack.nvcc and stack.nvcc[0] != build[0][0] and not has_wheels:
+        yield finding(
+            "warning", "tensorflow-cuda-mismatch", f"{needs}, and the system has CUDA {dotted(stack.nvcc)}.", fix
+        )
+    elif not seen:
+        yield finding("info", "tensorflow-build", f"{needs}.")
+
+
+RULES: tuple[Rule, ...] = (
+    _shadowed,
+    _installed_twice,
+    _as_pinned,
+    _missing,
+    _match_torch,
+    _other_extensions,
+    _numpy,
+    _triton,
+    _matches_torch,
+    _is_there,
+    _built_for_this_torch,
+    _supports_card,
+    _finds_its_libraries,
+)
