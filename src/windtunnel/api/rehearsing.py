@@ -13,7 +13,7 @@ from windtunnel.analysis.timing import predict_spans
 from windtunnel.api.keywords import PathLike, as_path, command, describe_call, listed
 from windtunnel.api.options import MeasureOptions, ModelOptions, PlanOptions, RehearsalOptions, RunOptions
 from windtunnel.api.pricing import read_terms
-from windtunnel.api.reports import Launch, PlanResult, RunResult, make_page, output_file, write_files
+from windtunnel.api.reports import Launch, PlanResult, RunResult, make_page, output_file, secrets_of, write_files
 from windtunnel.api.running import command_words, read_limits, read_sandbox
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import find_gpu
@@ -227,17 +227,18 @@ class _RehearsalFiles:
 
     def write(self, report: RunReport, rehearsed: Rehearsed, command: str) -> None:
         setup, seen = rehearsed.setup, rehearsed.seen
+        secrets = secrets_of(report)
 
         def timeline() -> bytes | None:
             if report.time.unknown_because:
                 print_error(f"No timeline was written, because {report.time.unknown_because}.")
                 return None
             spans = predict_spans(seen.entries, seen.steps, setup.gpu, interconnect=setup.interconnect)
-            return timeline_file(spans, setup.gpu.name)
+            return timeline_file(spans, setup.gpu.name, secrets)
 
         contents = {
             self._page: lambda: make_page(report, command).encode(),
-            self._snapshot: lambda: pickle.dumps(make_snapshot(seen.entries, setup.gpu), 4),
+            self._snapshot: lambda: pickle.dumps(secrets.mask_all(make_snapshot(seen.entries, setup.gpu)), 4),
             self._timeline: timeline,
         }
         write_files(report, contents)

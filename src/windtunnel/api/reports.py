@@ -13,6 +13,7 @@ from windtunnel.core.errors import InputError, WriteError
 from windtunnel.core.results.common import Report
 from windtunnel.core.results.cost import CostReport
 from windtunnel.core.results.run import PlanReport, RunReport
+from windtunnel.core.secrets import Secrets
 from windtunnel.render.files import check_output_path, write_whole
 
 _log = logging.getLogger(__name__)
@@ -49,7 +50,12 @@ class CostResult(CostReport, frozen=True, kw_only=True):
 def make_page(report: RunReport | CostReport, command: str = "") -> str:
     from windtunnel.render.html import cost_page, run_page  # Late, since Jinja is slow to import.
 
-    return cost_page(report, command) if isinstance(report, CostReport) else run_page(report, command)
+    secrets = secrets_of(report)
+    return cost_page(report, command, secrets) if isinstance(report, CostReport) else run_page(report, command, secrets)
+
+
+def secrets_of(report: Report) -> Secrets:
+    return Secrets([*report._launch.target_words, *report._launch.arguments] if isinstance(report, RunResult) else [])
 
 
 class OutputFile(NamedTuple):

@@ -9,6 +9,7 @@ from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.gpu import CalibratedGpu
 from windtunnel.core.results.measure import Calibration, Readings
+from windtunnel.core.secrets import mask_command
 from windtunnel.core.units.text import read_text
 
 _FORMAT, _MOST_BYTES = 1, 1 << 20
@@ -22,7 +23,8 @@ def read_calibration(path: Path) -> Calibration:
         version = fields["windtunnel_calibration"]
         if version > _FORMAT:
             raise InputError(f"{path} is in format {version}, and this release reads {_FORMAT}. Upgrade Windtunnel.")
-        return msgspec.convert(fields, Calibration)
+        saved = msgspec.convert(fields, Calibration)
+        return msgspec.structs.replace(saved, job=mask_command(saved.job))  # Version 0.1 stored them as they were.
     except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError):
         raise InputError(f"{path} is not a whole calibration. Make one with `windtunnel measure --save`.") from None
 

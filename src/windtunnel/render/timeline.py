@@ -5,12 +5,13 @@ from typing import Any
 import msgspec
 
 from windtunnel.core.results.run import Span
+from windtunnel.core.secrets import Secrets
 
 _FORMAT = 1
 _PROCESS = 1
 
 
-def timeline_file(spans: list[Span], gpu_name: str) -> bytes:
+def timeline_file(spans: list[Span], gpu_name: str, secrets: Secrets) -> bytes:
     tracks = {name: number for number, name in enumerate(dict.fromkeys(span.track for span in spans), start=1)}
     events = [
         _label("process_name", 0, f"One predicted step on {gpu_name}"),
@@ -18,7 +19,7 @@ def timeline_file(spans: list[Span], gpu_name: str) -> bytes:
         *(_event(span, tracks[span.track]) for span in spans),
     ]
     content = {"otherData": {"windtunnel_timeline": _FORMAT}, "displayTimeUnit": "ms", "traceEvents": events}
-    return msgspec.json.encode(content)
+    return msgspec.json.encode(secrets.mask_all(content))
 
 
 def _label(kind: str, track: int, name: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from windtunnel.core.hardware import Gpu, find_gpu
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.measure import WARM_UP_STEPS, Calibration, MeasureReport, Readings
 from windtunnel.core.results.run import RunReport
+from windtunnel.core.secrets import mask_command
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, rehearse
 from windtunnel.rehearsal.measure.probe import Probed, probe
 from windtunnel.rehearsal.world import World
@@ -96,7 +97,7 @@ def as_calibration(report: MeasureReport, job: Job) -> Calibration:
 
 
 def _words(job: Job) -> list[str]:
-    return [job.script.name if job.script else str(job.module), *job.arguments]
+    return mask_command([job.script.name if job.script else str(job.module), *job.arguments])
 
 
 def _recognise(name: str) -> Gpu | None:

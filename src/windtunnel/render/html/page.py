@@ -1,6 +1,7 @@
 """Fills the template of a page, from the sections of the terminal report and from charts."""
 
 import linecache
+import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import date
@@ -17,6 +18,7 @@ from rich.text import Text
 
 from windtunnel.core.results.cost import CostReport
 from windtunnel.core.results.run import MemorySample, PlanReport, RunReport
+from windtunnel.core.secrets import Secrets
 from windtunnel.core.units.numbers import format_bytes, format_seconds
 from windtunnel.render.advice import show_kernels, show_tried
 from windtunnel.render.compare import show_comparison
@@ -144,7 +146,7 @@ def _phases(profile: list[MemorySample], width: float) -> list[tuple[str, float]
 _LISTED, _LINES_AROUND = 8, 2
 
 
-def run_page(report: RunReport, command: str = "") -> str:
+def run_page(report: RunReport, command: str, secrets: Secrets) -> str:
     """`command` is the line that made the report."""
     memory, time = report.memory, report.time
     parts = {name.removesuffix("_bytes"): size for name, size in asdict(memory.by_category).items()}
@@ -152,6 +154,7 @@ def run_page(report: RunReport, command: str = "") -> str:
     bare = replace(report, findings=[], assumptions=[])
     return _render(
         report,
+        secrets,
         title="Comparison of GPUs" if report.compare else f"Rehearsal on {report.gpu}",
         command=command,
         heading=collect(partial(show_plan, report=report)) if isinstance(report, PlanReport) else [],
@@ -168,18 +171,28 @@ def run_page(report: RunReport, command: str = "") -> str:
     )
 
 
-def cost_page(report: CostReport, command: str = "") -> str:
+def cost_page(report: CostReport, command: str, secrets: Secrets) -> str:
     blocks = collect(partial(show_cost, report=replace(report, findings=[])))
     lines = ((each.name.replace("-", " "), each.amount or 0, "") for each in report.lines)
     total = report.total or 0
     bill = bars(lines, lambda amount: f"{amount / total:.1%}") if total and len(report.lines) > 1 else []
     return _render(
-        report, title="Training budget", command=command, answer=blocks[:-1], bill=bill, small_print=blocks[-1:]
+        report,
+        secrets,
+        title="Training budget",
+        command=command,
+        answer=blocks[:-1],
+        bill=bill,
+        small_print=blocks[-1:],
     )
 
 
-def _render(report: RunReport | CostReport, **sections: Any) -> str:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_printable)
+def _render(report: RunReport | CostReport, secrets: Secrets, command: str, **sections: Any) -> str:
+    quoted = {finding.file for finding in report.findings if finding.file}
+    # Whole and first, since a secret may span lines, and a message may repeat one.
+    sources = {file: secrets.mask("".join(linecache.getlines(file))) for file in quoted}
+    printable = partial(_printable, secrets)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=printable)
     folder = files(__package__)
     template = environment.from_string((folder / "page.html").read_text("utf-8"))
     return template.render(
@@ -188,17 +201,18 @@ def _render(report: RunReport | CostReport, **sections: Any) -> str:
         today=date.today().isoformat(),
         place=place,
         describe_gain=describe_gain,
-        source=_source,
+        source=partial(_source, sources),
+        command=shlex.join(secrets.mask_command(shlex.split(command))),
         **sections,
     )
 
 
-def _printable(value: Any) -> Any:
-    return plain(value).plain if type(value) is str else value
+def _printable(secrets: Secrets, value: Any) -> Any:
+    return secrets.mask(plain(value).plain) if type(value) is str else value
 
 
-def _source(file: str | None, line: int | None) -> list[tuple[int, str]]:
+def _source(sources: dict[str, str], file: str | None, line: int | None) -> list[tuple[int, str]]:
     if file is None or line is None:
         return []
-    numbers = range(max(line - _LINES_AROUND, 1), line + _LINES_AROUND + 1)
-    return [(number, text.rstrip()) for number in numbers if (text := linecache.getline(file, number))]
+    lines = enumerate(sources[file].split("\n")[:-1], start=1)
+    return [(number, text.rstrip()) for number, text in lines if abs(number - line) <= _LINES_AROUND]

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from windtunnel.core.errors import InputError, NoVerdictError
+from windtunnel.core.secrets import mask_command
 from windtunnel.core.units.text import read_text
 from windtunnel.diagnose.repro.records import Record, Run
 from windtunnel.diagnose.repro.samples import decode
@@ -100,7 +101,7 @@ def _setup(run: Run, job: Job, extra_arguments: tuple[str, ...]) -> dict[str, st
         "precision": next((dtype for dtype in _COARSEST_FIRST if dtype in dtypes), "float32"),
         "ranks": str(len(run.trainers)),
         "script": job.module or f"checksum {zlib.crc32(source):08x}",
-        "arguments": shlex.join(job.arguments + extra_arguments),
+        "arguments": shlex.join(mask_command(job.arguments + extra_arguments)),
     }
     return {name: _as_unicode(value) or "" for name, value in facts.items()}
 
@@ -156,6 +157,8 @@ def load_history(file: Path) -> History:
         if fields["kind"] == _KIND and fields["format"] > FORMAT:
             raise InputError(f"{file} was saved by a newer Windtunnel. Upgrade to read it.")
         if (history := msgspec.convert(fields, History)).steps and history.kind == _KIND:
+            if arguments := history.setup.get("arguments"):  # Version 0.1 stored them as they were.
+                history.setup["arguments"] = shlex.join(mask_command(shlex.split(arguments)))
             return history
     except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError):
         pass
