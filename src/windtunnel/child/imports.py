@@ -3,10 +3,12 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
+
+from .patches import MissingTargetError, registry
 
 Callback = Callable[[ModuleType], None]
 
@@ -17,11 +19,37 @@ def when_imported(name: str, callback: Callback) -> None:
     """Call back with the module: at once if it is imported, else as soon as it has finished executing."""
     module = sys.modules.get(name)
     if module is not None and name not in _waiting:
-        callback(module)
+        _call_back(callback, module)
         return
     _waiting.setdefault(name, []).append(callback)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+
+def missing_targets() -> list[str]:
+    """The optional targets that were not found, and the awaited modules that an imported library does not have."""
+    return [*registry.missing, *filter(_is_gone, list(_waiting))]
+
+
+def _is_gone(name: str) -> bool:
+    """Looks on disk, since `find_spec` would import the packages on the way."""
+    top, *parts = name.split(".")
+    folders = getattr(sys.modules.get(top), "__dict__", {}).get("__path__")
+    for part in parts if folders else ():
+        if (spec := PathFinder.find_spec(part, list(folders or ()))) is None:
+            return True
+        # A folder without an `__init__.py` keeps its paths in an object that would look for its parent when read.
+        folders = getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations)
+    return False
+
+
+def _call_back(callback: Callback, module: ModuleType) -> None:
+    try:
+        callback(module)
+    except MissingTargetError as error:
+        if registry.end_run:
+            registry.end_run(error)
+        raise
 
 
 class _Finder(threading.local):
@@ -57,7 +85,7 @@ class _Loader:
         name = self._spec.name
         for callback in _waiting.pop(name, []):
             # A lazy package such as transformers replaces itself in sys.modules.
-            callback(sys.modules.get(name, module))
+            _call_back(callback, sys.modules.get(name, module))
 
 
 _FINDER = _Finder()

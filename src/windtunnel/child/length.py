@@ -120,4 +120,4 @@ def _watch_lightning(trace: TraceWriter, fit_loop: ModuleType) -> None:
             trace.add(PlannedSteps("Lightning", int(trainer.estimated_stepping_batches - trainer.global_step)))
         return result
 
-    wrap(fit_loop, "_FitLoop.on_run_start", begin)
+    wrap(fit_loop, "_FitLoop.on_run_start", begin, required=False)

@@ -1,38 +1,116 @@
-"""Replacing a library's function so that the script cannot tell."""
+"""The patch registry: the only code that replaces an attribute of Python's or of a library's.
+
+Many targets are private names. If one were renamed and its patch passed over, the result could be a wrong figure with
+no error. So a patch is required unless it says otherwise, and an optional one that finds no target is reported.
+"""
 
 import functools
 import gc
 from collections.abc import Callable
-from types import FunctionType, MethodDescriptorType
-from typing import Any
+from types import FunctionType, MethodDescriptorType, ModuleType
+from typing import Any, NamedTuple
 
 Function = Callable[..., Any]
+_ABSENT: Any = object()
 
 
-def wrap(owner: object, name: str, around: Function) -> None:
-    """Make `owner.name(...)` call `around(original, ...)`, where this version of the library has that name.
+class MissingTargetError(AttributeError):
+    """This version of a library lacks what a required patch replaces."""
 
-    `name` may be dotted, as in "Class.method".
-    """
-    *path, name = name.split(".")
-    for part in path:
-        owner = getattr(owner, part, None)
-    if (original := getattr(owner, name, None)) is not None:
-        setattr(owner, name, _wrapped(original, around))
+
+class Patch(NamedTuple):
+    """An attribute that was replaced."""
+
+    owner: object
+    name: str
+    original: object
+
+
+class Registry:
+    """What has been patched in this process, and what could not be."""
+
+    def __init__(self) -> None:
+        self.applied: list[Patch] = []
+        self.missing: list[str] = []
+        """The optional targets that were not found."""
+        self.end_run: Callable[[MissingTargetError], object] | None = None
+        """For a required target that is missed during an import, where the script could catch an error and go on."""
+
+    def miss(self, target: str, *, required: bool) -> None:
+        if required:
+            raise MissingTargetError(f"{target} does not exist in the installed version, and cannot be patched")
+        if target not in self.missing:
+            self.missing.append(target)
+
+
+registry = Registry()
+
+
+def wrap(owner: object, name: str, around: Function, *, required: bool = True) -> None:
+    """Make `owner.name(...)` call `around(original, ...)`. `name` may be dotted, as in "Class.method"."""
+    decorate(owner, name, lambda original: _wrapped(original, around), required=required)
+
+
+def replace(owner: object, name: str, value: object, *, required: bool = True) -> None:
+    """Put `value` in place of `owner.name`."""
+    decorate(owner, name, lambda _: value, required=required)
+
+
+def decorate(owner: object, name: str, decorator: Callable[[Any], object], *, required: bool = True) -> None:
+    """Put `decorator(original)` in place of `owner.name`."""
+    *path, attribute = name.split(".")
+    holder = functools.reduce(lambda found, part: getattr(found, part, None), path, owner)
+    original = _ABSENT if holder is None else getattr(holder, attribute, _ABSENT)
+    if original is _ABSENT:
+        registry.miss(f"{_describe(owner)}.{name}", required=required)
+    else:
+        _set(holder, attribute, decorator(original), original)
+
+
+def provide(owner: object, /, **values: object) -> None:
+    """Set attributes whether or not they exist: those that a CPU build of torch lacks, and those that are ours."""
+    for name, value in values.items():
+        _set(owner, name, value, vars(owner).get(name, _ABSENT))
+
+
+def restore(owner: object, name: str) -> None:
+    """Undo the latest patch of an attribute that existed."""
+    index = max(n for n, patch in enumerate(registry.applied) if patch.owner is owner and patch.name == name)
+    setattr(owner, name, registry.applied.pop(index).original)
 
 
 def wrap_native(kind: type, name: str, around: Function) -> None:
-    """As `wrap`, for a method or class method of a type written in C, which refuses `setattr`."""
-    import ctypes
-
-    original = vars(kind)[name]
+    """As `wrap`, for a method or class method of a type written in C."""
+    original = vars(kind).get(name)
 
     def on_class(owner: type, /, *args: Any, **kwargs: Any) -> Any:
         return around(original, owner, *args, **kwargs)
 
     is_method = isinstance(original, (FunctionType, MethodDescriptorType))
-    gc.get_referents(vars(kind))[0][name] = _wrapped(original, around) if is_method else classmethod(on_class)
+    replace_native(kind, name, _wrapped(vars(kind)[name], around) if is_method else classmethod(on_class))
+
+
+def replace_native(kind: type, name: str, value: object) -> None:
+    """As `replace`, on a type written in C, which refuses `setattr`."""
+    import ctypes
+
+    if name not in vars(kind):
+        registry.miss(f"{_describe(kind)}.{name}", required=True)
+    registry.applied.append(Patch(kind, name, vars(kind)[name]))
+    gc.get_referents(vars(kind))[0][name] = value
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+
+def _set(owner: object, name: str, value: object, original: object) -> None:
+    registry.applied.append(Patch(owner, name, original))
+    setattr(owner, name, value)
+
+
+def _describe(owner: object) -> str:
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    kind = owner if isinstance(owner, type) else type(owner)
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _wrapped(original: Function, around: Function) -> Function:

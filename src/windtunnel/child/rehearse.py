@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..core.trace.entries import End, EndReason
 from ..core.trace.file import FILE_NAME, OTHER_PROCESS_FILE_NAME, TraceWriter
+from ..core.trace.notes import MissingPatch
 from ..core.trace.shared import Frame
 from .ending import Survived, behind_exit, describe, follow, print_traceback, stack_of, stems_from_full_card
 from .frames import is_ours
-from .imports import when_imported
+from .imports import missing_targets, when_imported
 from .observations.observer import Observer
 from .observations.seeding import watch_python_and_numpy
-from .patches import wrap
+from .patches import MissingTargetError, registry, wrap
 from .script import leave
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Rehearsal:
         self._host: HostWatch | None = None
         self._is_main = True
         self.observer = Observer(trace)
+        registry.end_run = lambda error: self.end("our-fault", str(error))
 
     def plug_in(self) -> None:
         try:
@@ -83,6 +85,8 @@ class Rehearsal:
             self._host = HostWatch(self._finder)
             usage.watch(self.observer, self._finder)
             apply_changes(gpu, self._settings.get("changes", ()))
+        except MissingTargetError:
+            raise
         except Exception as error:
             _print_if_debugging(error)
             self.end("unsupported-torch", describe(error))
@@ -131,6 +135,8 @@ class Rehearsal:
             stack = stack or finder.gpu.tracker.stack()
         if self._host:
             self._host.finish()
+        for target in missing_targets():
+            self._trace.add(MissingPatch(target))
         with contextlib.suppress(OSError):  # The parent finds the disk full, and says so.
             self._trace.add(End(reason, message, stack, *peaks))
             self._trace.flush()

@@ -16,7 +16,7 @@ from ...core.trace.notes import PagedState, Simplification
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import new_hollow
 from ..gpu.memory import is_on_device
-from ..patches import Function, wrap
+from ..patches import Function, replace, wrap
 from .launches import launch
 
 # Which of a function's tensors it writes, counted among those that it is given. Others write their last.
@@ -30,7 +30,7 @@ _LAUNCH_NOTHING = re.compile(r"get_|has_|cprefetch|cfill")
 
 
 def replace_native_library(gpu: VirtualGpu, cextension: ModuleType) -> None:
-    vars(cextension)["lib"] = _NativeLibrary(gpu)
+    replace(cextension, "lib", _NativeLibrary(gpu))
 
 
 def stay_quiet(gpu: VirtualGpu, cuda_specs: ModuleType) -> None:

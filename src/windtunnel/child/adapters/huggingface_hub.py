@@ -32,9 +32,9 @@ class _NoRangeError(Exception):
 
 def download_headers(gpu: VirtualGpu, module: ModuleType) -> None:
     writable = read_order(os.environ[ORDER_VARIABLE])["writable"]
-    wrap(module, "_download_to_tmp_and_move", partial(_download, gpu, writable))
+    wrap(module, "_download_to_tmp_and_move", partial(_download, gpu, writable), required=False)
     # That store trusts a file by its name and size, and leaves a link where the guard looks for a download to keep.
-    wrap(module, "publish_blob_to_shared_store", lambda *args, **kwargs: False)
+    wrap(module, "publish_blob_to_shared_store", lambda *args, **kwargs: False, required=False)
 
 
 def _download(gpu: VirtualGpu, writable: list[str], original: Function, *args: Any, **call: Any) -> None:

@@ -22,8 +22,8 @@ def shorten_generation(skipper: Skipper, generation: ModuleType) -> None:
     under_way: list[tuple[Loop, Any]] = []
     wrap(generation, "GenerationMixin.generate", partial(_generate, skipper, under_way))
     wrap(generation, "StoppingCriteriaList.__call__", partial(_is_done, skipper, under_way))
-    wrap(generation, "GenerationMixin._update_finished_beams", _finish_no_beam)
-    wrap(generation, "GenerationMixin._beam_search_has_unfinished_sequences", _has_open_beams)
+    wrap(generation, "GenerationMixin._update_finished_beams", _finish_no_beam, required=False)
+    wrap(generation, "GenerationMixin._beam_search_has_unfinished_sequences", _has_open_beams, required=False)
 
 
 def _on_step_end(skipper: Skipper, original: Function, flow: Any, args: Any, *rest: Any, **more: Any) -> Any:

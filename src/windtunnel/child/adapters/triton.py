@@ -29,7 +29,7 @@ def record_launches(gpu: VirtualGpu, jit: ModuleType) -> None:
 def skip_tuning(gpu: VirtualGpu, autotuner: ModuleType) -> None:
     """Every configuration takes the same time, so the first is chosen."""
     wrap(autotuner, "Autotuner._bench", lambda *args, **kwargs: [1.0, 1.0, 1.0])
-    wrap(autotuner, "Autotuner.check_disk_cache", lambda original, tuner, key, configs, tune: tune())
+    wrap(autotuner, "Autotuner.check_disk_cache", lambda original, tuner, key, configs, tune: tune(), required=False)
 
 
 def answer_for_the_driver(gpu: VirtualGpu, driver: ModuleType) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..patches import Function, wrap
+from ..patches import Function, replace, wrap
 from .stage import Stage
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -36,14 +36,13 @@ def use_fp16(stage: Stage) -> None:
 
 def _around_updates(around: Function) -> None:
     """Make each optimizer's `step(...)` call `around(step, optimizer, ...)`."""
-    optimizer_class: Any = torch.optim.Optimizer
-    add_hooks = optimizer_class.profile_hook_step
+    add_hooks = torch.optim.Optimizer.profile_hook_step
 
     def watch(step: Function) -> Function:
         hooked = add_hooks(step)
         return functools.wraps(hooked)(lambda *args, **kwargs: around(hooked, *args, **kwargs))
 
-    optimizer_class.profile_hook_step = staticmethod(watch)
+    replace(torch.optim.Optimizer, "profile_hook_step", staticmethod(watch))
 
 
 class _Autocast:

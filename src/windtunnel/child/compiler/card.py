@@ -14,7 +14,7 @@ from ...core.trace.notes import Compilation
 from ..gpu.backend import native
 from ..gpu.convolution import convolution_format
 from ..gpu.gpu import VirtualGpu
-from ..patches import Function, wrap
+from ..patches import Function, replace, wrap
 
 OLDEST_FOR_TRITON = (7, 0)
 # Inductor pads a product only above half of the card's FLOPs per byte: 100 on an A100, and 150 on an H100.
@@ -23,7 +23,7 @@ _LEAST_INTENSITY_TO_PAD = 128
 
 def install(gpu: VirtualGpu) -> None:
     for module in (scheduler, pad_mm):
-        vars(module)["has_triton"] = lambda: True
+        replace(module, "has_triton", lambda: True)
     # It would run `nvcc`, to describe the machine in a bug report that nobody asked for.
     wrap(importlib.import_module("torch._dynamo.repro.after_aot"), "save_graph_repro", lambda *_, **__: None)
     wrap(native, "_conv_determine_backend_memory_format", _convolution_format)
@@ -33,8 +33,8 @@ def install(gpu: VirtualGpu) -> None:
         "set_state",
         lambda call, self, state: self if is_fake(state) else _without_modes(call, self, state),
     )
-    for name in ("_should_pad", "_should_pad_bench"):
-        wrap(pad_mm, name, lambda _, match, left, right, *args, **kwargs: _should_pad(gpu, left, right))
+    name = "_should_pad" if hasattr(pad_mm, "_should_pad") else "_should_pad_bench"
+    wrap(pad_mm, name, lambda _, match, left, right, *args, **kwargs: _should_pad(gpu, left, right))
 
 
 def _without_modes(original: Function, *args: Any) -> Any:

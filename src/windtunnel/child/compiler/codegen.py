@@ -17,7 +17,7 @@ from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateKernel
 from torch._inductor.virtualized import V
 
-from ..patches import Function, wrap
+from ..patches import Function, replace, wrap
 from ..steps.finder import StepFinder
 from .fused import FusedKernel, Operand
 from .program import Program
@@ -56,10 +56,10 @@ def install(finder: StepFinder) -> None:
         (GraphLowering, "_compile_to_module_lines", load),
     )
     for owner, name, around in hooks:
-        getattr(owner, name)  # Without any one of them, Inductor would build kernels for real.
         wrap(owner, name, around)
     # A template, which without tuning only `flex_attention` uses, is loaded so that it could be timed.
-    vars(select_algorithm)["PyCodeCache"] = SimpleNamespace(load=lambda *_, **__: SimpleNamespace(__file__="", key=""))
+    loaded = SimpleNamespace(__file__="", key="")
+    replace(select_algorithm, "PyCodeCache", SimpleNamespace(load=lambda *_, **__: loaded))
 
 
 def _take_first_choice(original: Function, selector: Any, name: str, choices: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from ...core.trace.notes import Compilation
 from ..gpu.backend import native
 from ..imports import when_imported
-from ..patches import Function, wrap
+from ..patches import Function, provide, wrap
 from ..steps.finder import StepFinder
 from .failures import describe
 
@@ -20,7 +20,7 @@ def install(finder: StepFinder, failure: str | None = None) -> None:
         wrap(convert_frame, "CatchErrorsWrapper.__call__", _Compiler(finder, failure).convert)
         # `torch.compiler.reset()` imports these once there is a GPU, and a CPU build lacks them.
         for name in ("_cuda_CUDAAllocator_AllocatorState", "_set_cached_tensors_enabled"):
-            vars(native).setdefault(name, object)
+            provide(native, **{name: getattr(native, name, object)})
 
     when_imported("torch._dynamo.convert_frame", hook)
 

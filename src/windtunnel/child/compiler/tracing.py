@@ -17,7 +17,7 @@ from ..frames import is_ours
 from ..gpu import autocast
 from ..gpu.gpu import VirtualGpu
 from ..gpu.tracker import Tracker
-from ..patches import Function, wrap
+from ..patches import Function, decorate, replace, wrap
 from .failures import describe
 
 # Nothing that these call is the script's. Dynamo would compile the meta kernels and decompositions under them, and
@@ -81,12 +81,12 @@ def _teach_dynamo() -> None:
     wrap(trace_rules, "check_file", check_file)
     # Dynamo refuses to start where these two are one function, as ours may be.
     exchange = torch.cuda._maybe_exchange_device
-    torch.cuda._maybe_exchange_device = lambda device: exchange(device)
+    replace(torch.cuda, "_maybe_exchange_device", lambda device: exchange(device))
     call_module: Any = torch.nn.Module._call_impl
     call_module._torchdynamo_inline = call_module.__wrapped__
     # A module is also made in compiled code: by a slice of a `ModuleList`, or a loss built where it is used.
     for holder in (mutation_guard, misc):
-        vars(holder)["unpatched_nn_module_init"] = inspect.unwrap(mutation_guard.unpatched_nn_module_init)
+        decorate(holder, "unpatched_nn_module_init", inspect.unwrap)
     for function in list(vars(torch).values()):
         if getattr(function, "__module__", None) == autocast.__name__:
             trace_rules.get_torch_obj_rule_map()[function] = TorchInGraphFunctionVariable
@@ -94,4 +94,5 @@ def _teach_dynamo() -> None:
         if isinstance(method, FunctionType) and is_ours(method.__code__.co_filename):
             method.__name__ = name  # Dynamo knows a tensor's method by its own name.
     # With `fullgraph=True`, a call that ends with no frame compiled is an error, even if we left it to run eagerly.
-    wrap(eval_frame, "set_fullgraph_compiled_frame_count", lambda swap, count: swap(count) or int(count < 0))
+    counter = "set_fullgraph_compiled_frame_count"
+    wrap(eval_frame, counter, lambda swap, count: swap(count) or int(count < 0), required=False)

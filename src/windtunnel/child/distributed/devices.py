@@ -10,7 +10,7 @@ import torch
 from ..gpu.backend import native
 from ..gpu.gpu import VirtualGpu
 from ..gpu.refusals import devices as refusals
-from ..patches import Function, wrap
+from ..patches import Function, decorate, provide, replace, wrap
 
 
 class Devices:
@@ -25,12 +25,13 @@ class Devices:
         return local if local < native._cuda_getDeviceCount() else 0
 
     def install(self) -> None:
-        cuda: Any = torch.cuda
-        for name in ("_cuda_setDevice", "_accelerator_setDeviceIndex", "_accelerator_exchangeDevice"):
-            setattr(native, name, self._select)
-        cuda._exchange_device = cuda._maybe_exchange_device = native._accelerator_maybeExchangeDevice = self._select
-        native._cuda_getDevice = native._accelerator_getDeviceIndex = lambda: self._current
-        cuda.default_generators *= self._gpu.rank.gpus_per_node
+        for name in ("setDeviceIndex", "exchangeDevice", "maybeExchangeDevice"):
+            replace(native, f"_accelerator_{name}", self._select)
+        provide(native, _cuda_setDevice=self._select, _cuda_getDevice=lambda: self._current)
+        replace(native, "_accelerator_getDeviceIndex", lambda: self._current)
+        for name in ("_exchange_device", "_maybe_exchange_device"):
+            replace(torch.cuda, name, self._select)
+        decorate(torch.cuda, "default_generators", lambda one: one * self._gpu.rank.gpus_per_node)
         refusals.check_other_ordinal = self._check_use
         wrap(torch.nn.DataParallel, "__init__", self._refuse_replicas)
         if self._gpu.rank.local:
@@ -67,7 +68,7 @@ class Devices:
             found = true_device(of)
             return torch.device("cuda", self.own) if found == self._gpu.device else found
 
-        tensor.device = property(device)
+        replace(tensor, "device", property(device))
         wrap(tensor, "get_device", lambda original, of: self.own if original(of) == 0 else -1)
         # C++ would take the two names for two devices, and copy a tensor that is already there.
         wrap(tensor, "to", self._call_with_true_device)

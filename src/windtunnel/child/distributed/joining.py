@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..gpu.gpu import VirtualGpu
-from ..patches import Function, wrap
+from ..patches import Function, provide, replace, wrap
 from .backend import Backend
 from .group import VirtualGroup
 from .store import LoneStore
@@ -25,28 +25,30 @@ c10d: Any = torch.distributed.distributed_c10d
 def install(gpu: VirtualGpu) -> None:
     LoneStore.gpu = gpu
     rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
-    rendezvous._create_c10d_store = rendezvous.FileStore = lambda *args, **kwargs: LoneStore()
-    dist.TCPStore = dist.FileStore = LoneStore
+    for name in ("_create_c10d_store", "FileStore"):
+        replace(rendezvous, name, lambda *args, **kwargs: LoneStore())
+    for name in ("TCPStore", "FileStore"):
+        replace(dist, name, LoneStore)
     wrap(c10d, "_new_process_group_helper", partial(_new_group, gpu))
-    c10d._store_based_barrier = lambda *args, **kwargs: None
-    c10d.default_pg_nccl_timeout = timedelta(minutes=10)  # A CPU build has none, and warns.
-    replace("split_group", _split_group)
-    replace("is_nccl_available", lambda: True)
-    vars(dist).setdefault("ProcessGroupNCCL", Backend)
-    dist.Logger.set_runtime_stats_and_log = set_runtime_stats_and_log
-    torch.cuda.nccl.version = lambda: _NCCL_VERSION
+    replace(c10d, "_store_based_barrier", lambda *args, **kwargs: None)
+    replace(c10d, "default_pg_nccl_timeout", timedelta(minutes=10))  # A CPU build has none, and warns.
+    replace_everywhere("split_group", _split_group)
+    replace_everywhere("is_nccl_available", lambda: True)
+    provide(dist, ProcessGroupNCCL=getattr(dist, "ProcessGroupNCCL", Backend))
+    replace(dist, "Logger.set_runtime_stats_and_log", set_runtime_stats_and_log)
+    replace(torch.cuda, "nccl.version", lambda: _NCCL_VERSION)
 
 
 def set_runtime_stats_and_log(logger: Any) -> None:
     """DDP's own would warn that it cannot time our backend."""
 
 
-def replace(name: str, function: Function) -> None:
+def replace_everywhere(name: str, function: Function) -> None:
     """Under each name by which torch has already imported it, as the device mesh has."""
     original = getattr(c10d, name)
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
-            setattr(module, name, function)
+            replace(module, name, function)
 
 
 def _new_group(gpu: VirtualGpu, original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from ...core.trace.notes import Simplification
 from ..gpu.gpu import VirtualGpu
 from ..patches import Function
 from .group import VirtualGroup
-from .joining import c10d, replace
+from .joining import c10d, replace_everywhere
 
 # Past this many bytes in all, the gathered entries are one object instead of copies of it.
 _MOST_COPIED_BYTES = 1 << 20
@@ -20,10 +20,10 @@ _MOST_COPIED_BYTES = 1 << 20
 
 def install(gpu: VirtualGpu) -> None:
     for function in (all_gather_object, gather_object, send_object_list):
-        replace(function.__name__, function)
+        replace_everywhere(function.__name__, function)
     for receiver in (broadcast_object_list, scatter_object_list, recv_object_list):
-        replace(receiver.__name__, partial(receiver, gpu))
-    replace("broadcast", partial(_broadcast, c10d.broadcast))
+        replace_everywhere(receiver.__name__, partial(receiver, gpu))
+    replace_everywhere("broadcast", partial(_broadcast, c10d.broadcast))
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Any = None, **_: Any) -> None:

@@ -3,6 +3,7 @@
 Newer releases ask the later stages two things before the first step, and this stage can answer both itself.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ def _adapt(module: Any) -> None:
             return original(stage, source_stage)
         return module._StageBackwardMeta(backward_metas=module._derive_grad_metas(outputs))
 
-    wrap(module, "PipelineStage._warmup_forward_vote", vote_alone)
-    wrap(module, "PipelineStage._warmup_backward_result", lambda original, stage, received_result: received_result)
-    wrap(module, "PipelineStage._recv_meta", mirror_gradients)
+    patch = partial(wrap, module.PipelineStage, required=False)
+    patch("_warmup_forward_vote", vote_alone)
+    patch("_warmup_backward_result", lambda original, stage, received_result: received_result)
+    patch("_recv_meta", mirror_gradients)

@@ -4,21 +4,22 @@ They are replaced only in large groups, by functions that give this rank the sam
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..imports import when_imported
-from ..patches import Function, wrap
+from ..patches import Function, replace, wrap
 
 MOST_RANKS_WALKED = 64
 
 
 def install() -> None:
     wrap(torch.distributed, "_verify_params_across_processes", _verify_parameters)
-    fsdp = "torch.distributed.fsdp"
-    when_imported(f"{fsdp}._fully_shard._fsdp_param", lambda module: wrap(module, "_chunk_with_empty", _chunk_lazily))
-    when_imported(f"{fsdp}._runtime_utils", lambda module: wrap(module, "_get_reduce_scatter_tensors", _pad_gradient))
+    fsdp, patch = "torch.distributed.fsdp", partial(wrap, required=False)
+    when_imported(f"{fsdp}._fully_shard._fsdp_param", lambda module: patch(module, "_chunk_with_empty", _chunk_lazily))
+    when_imported(f"{fsdp}._runtime_utils", lambda module: patch(module, "_get_reduce_scatter_tensors", _pad_gradient))
     when_imported(f"{fsdp}._flat_param", _shorten_sharding)
 
 
@@ -67,4 +68,4 @@ def _shorten_sharding(module: Any) -> None:
         chunks = Chunks(original(tensor, 0, 1)[0], world_size)
         return chunks[rank], chunks[0].numel() - chunks[rank].numel()
 
-    module.FlatParamHandle._get_unpadded_shard = staticmethod(shard_and_padding)
+    replace(module, "FlatParamHandle._get_unpadded_shard", staticmethod(shard_and_padding))

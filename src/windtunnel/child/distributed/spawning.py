@@ -8,7 +8,7 @@ import torch
 
 from ..gpu.gpu import VirtualGpu
 from ..imports import when_imported
-from ..patches import wrap
+from ..patches import replace, wrap
 
 
 class _Finished:
@@ -34,7 +34,7 @@ def install(gpu: VirtualGpu) -> None:
         return None if join else _Finished()
 
     for module in (torch.multiprocessing, importlib.import_module("torch.multiprocessing.spawn")):
-        vars(module)["start_processes"] = run_own_rank
+        replace(module, "start_processes", run_own_rank)
 
     def refuse_agent(*args: Any) -> NoReturn:
         gpu.give_up("It starts torchrun's agent itself. Name the script that the agent runs, with --gpus.")

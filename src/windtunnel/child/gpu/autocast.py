@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..patches import replace
 from .backend import UnsupportedTorchError, implement, library, native, overload
 from .memory import is_on_device
 from .operators import Operator
@@ -141,5 +142,5 @@ def _redirect_functions() -> None:
         "clear_autocast_cache": clear_cache,
     }
     for name, function in replacements.items():
-        setattr(torch, name, function)
+        replace(torch, name, function)
     torch.jit._builtins._register_builtin(torch.is_autocast_enabled, "aten::is_autocast_enabled")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...core.trace.entries import BackwardBegins
+from ..patches import replace
 from .backend import aten, implement, native, pending_errors
 from .gpu import VirtualGpu
 from .kernels import VirtualKernel
@@ -21,7 +22,8 @@ _USES_OF_A_LONE_STORAGE = 2
 
 def install(gpu: VirtualGpu) -> None:
     run = partial(_run_backward, gpu)
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run  # type: ignore[attr-defined]
+    for owner in (torch.autograd, torch.autograd.graph):
+        replace(owner, "_engine_run_backward", run)
     implement("add.Tensor", partial(_add, VirtualKernel(gpu, aten.add.Tensor), VirtualKernel(gpu, aten.add_.Tensor)))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ..patches import registry, replace
+
 KEY = "PrivateUse1"
 AUTOGRAD_KEY = "AutogradPrivateUse1"
 DEVICE_TYPE: Any = torch._C._autograd.DeviceType.PrivateUse1
@@ -59,7 +61,7 @@ def register_backend() -> torch.device:
     native._acc.register_python_privateuseone_hook(_Hooks())
     native._acc.register_python_privateuseone_device_guard(_DeviceGuard())
     # Otherwise torch's Python code takes cuda for a third party's device: autocast demands a module, and so on.
-    native._get_privateuse1_backend_name = lambda: "privateuseone"
+    replace(native, "_get_privateuse1_backend_name", lambda: "privateuseone")
     return torch.device("cuda", 0)
 
 
@@ -79,6 +81,7 @@ def library(namespace: str = "aten") -> torch.library.Library:
 def implement(name: str, kernel: Callable[..., Any], *keys: str) -> None:
     """Give an aten operator a kernel, for our backend unless other dispatch keys are named."""
     if overload(name) is None:
+        registry.miss(f"aten::{name}", required=False)
         return
     for key in keys or (KEY,):
         library().m.impl(name, key, kernel, False)  # type: ignore[union-attr]

@@ -18,6 +18,7 @@ import torch
 
 from ...core.trace.notes import Simplification
 from ..host import tally
+from ..patches import wrap
 from .backend import native, overload
 from .gpu import VirtualGpu
 
@@ -68,14 +69,7 @@ class HostWeights:
         torch.nn.modules.module.register_module_parameter_registration_hook(self._mark)
         # These redraw until every value lies within bounds, or factorise, and so would read what was skipped.
         for name in ("_no_grad_trunc_normal_", "orthogonal_"):
-            setattr(torch.nn.init, name, self._skipping(getattr(torch.nn.init, name)))
-
-    def _skipping(self, initialiser: Kernel) -> Kernel:
-        @functools.wraps(initialiser)
-        def initialise(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._initialise(initialiser, tensor, *args, **kwargs)
-
-        return initialise
+            wrap(torch.nn.init, name, self._initialise)
 
     def _mark(self, module: torch.nn.Module, name: str, parameter: Any) -> None:
         """On the storage, since libraries initialise `weight.data` as well as `weight`."""
@@ -93,7 +87,7 @@ class HostWeights:
         if self._is_skipping and is_unshared and parameter.requires_grad and _is_whole_and_large(parameter):
             self._skip(parameter)
 
-    def _initialise(self, original: Kernel, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _initialise(self, original: Kernel, /, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         storage = _host_storage(tensor) if self._is_skipping else None
         if hasattr(storage, "holds_weights") and _is_whole_and_large(tensor):
             return self._skip(tensor)

@@ -7,7 +7,7 @@ from typing import Any
 from ...core.trace.notes import GeneratorName, Unseeded, Usage
 from ...core.trace.shared import Frame
 from ..imports import when_imported
-from ..patches import Function, wrap
+from ..patches import Function, restore, wrap
 from .observer import Observer, is_called_by_user, stack_here
 
 _SEEDERS = ("seed", "setstate", "set_state")
@@ -44,12 +44,12 @@ class _Global:
 
     def __init__(self, observer: Observer, module: ModuleType, name: GeneratorName) -> None:
         self._observer, self._module, self._name = observer, module, name
-        self._originals: dict[str, Function] = {}
+        self._watched: list[str] = []
 
     def watch(self, generator: object) -> None:
         for name, function in list(vars(self._module).items()):
             if name in _SEEDERS or (getattr(function, "__self__", None) is generator and not name.startswith("get")):
-                self._originals[name] = function
+                self._watched.append(name)
                 wrap(self._module, name, self._seed if name in _SEEDERS else self._draw)
 
     def _seed(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,15 +58,15 @@ class _Global:
         return original(*args, **kwargs)
 
     def _draw(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if self._originals and is_called_by_user():
+        if self._watched and is_called_by_user():
             self._observer.note(Unseeded(self._name))
             self._stop_watching()
         return original(*args, **kwargs)
 
     def _stop_watching(self) -> None:
         """So that later draws cost nothing, and torch.compile finds the functions that it knows."""
-        vars(self._module).update(self._originals)
-        self._originals.clear()
+        while self._watched:
+            restore(self._module, self._watched.pop())
 
 
 def _watch_numpy(observer: Observer, module: ModuleType) -> None:

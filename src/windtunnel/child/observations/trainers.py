@@ -31,8 +31,8 @@ class _Trainers:
         wrap(module, "CallbackHandler.on_train_begin", self._begin_transformers)
 
     def watch_lightning(self, module: ModuleType) -> None:
-        wrap(module, "_FitLoop.__init__", self._make)
-        wrap(module, "_FitLoop.on_run_start", self._begin_lightning)
+        wrap(module, "_FitLoop.__init__", self._make, required=False)
+        wrap(module, "_FitLoop.on_run_start", self._begin_lightning, required=False)
 
     def _make(self, original: Function, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._made_at[id(settings)] = stack_here()

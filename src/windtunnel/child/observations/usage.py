@@ -26,7 +26,7 @@ def watch(observer: Observer, finder: StepFinder) -> None:
     watch_trainers(observer)
     seeding.watch_torch(observer, torch)
     wrap(torch.optim.Optimizer, "__init__", partial(_make_optimizer, observer))
-    wrap(torch.backends.cuda, "sdp_kernel", partial(_choose_attention, observer))
+    wrap(torch.backends.cuda, "sdp_kernel", partial(_choose_attention, observer), required=False)
     _watch_loaders(observer)
     _watch_benchmark(observer)
     observer.at_end.append(partial(_note_determinism, observer))

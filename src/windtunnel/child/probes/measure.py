@@ -50,7 +50,7 @@ class Stopwatch:
         register_optimizer_step_post_hook(self._after_update)
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.amp.GradScaler, "step", self._scaler_step)
-        wrap(torch._C, "_cuda_resetPeakMemoryStats", self._reset_peaks)
+        wrap(torch._C, "_cuda_resetPeakMemoryStats", self._reset_peaks, required=False)  # A CPU build has none.
         self._call_module = torch.nn.Module._call_impl
         wrap(torch.nn.Module, "_call_impl", self._forward)
 

@@ -52,7 +52,7 @@ _OPENERS = {
 def redirect_native_code(redirector: Redirector) -> None:
     def patch(openers: list[_Opener], module: ModuleType) -> None:
         for opener in openers:
-            wrap(module, opener.function, partial(_call, redirector, opener))
+            wrap(module, opener.function, partial(_call, redirector, opener), required=False)
 
     for name, openers in _OPENERS.items():
         when_imported(name, partial(patch, openers))

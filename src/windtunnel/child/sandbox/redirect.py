@@ -38,7 +38,8 @@ class Redirector:
 
     def install(self) -> None:
         for name, (use, follow) in _SIMPLE.items():
-            wrap(os, name, partial(self._simple, use, follow))
+            if hasattr(os, name):  # Some belong to one operating system.
+                wrap(os, name, partial(self._simple, use, follow))
         for name in ("open", "getcwd", "listdir", "scandir", "unlink", "rmdir", "rename", "link", "symlink"):
             wrap(os, name, getattr(self, name))
         wrap(os, "remove", self.unlink)

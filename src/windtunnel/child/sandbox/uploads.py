@@ -54,7 +54,7 @@ def _note(journal: Journal, name: str, _module: ModuleType) -> None:
 def _disable_wandb(wandb: ModuleType) -> None:
     """`init(mode="online")` outranks the environment."""
     wrap(wandb, "init", lambda original, *args, **options: original(*args, **{**options, "mode": "disabled"}))
-    wrap(wandb, "login", lambda *_, **__: True)
+    wrap(wandb, "login", lambda *_, **__: True, required=False)
 
 
 def _keep_mlflow_local(folder: str, registry: ModuleType) -> None:
@@ -63,8 +63,8 @@ def _keep_mlflow_local(folder: str, registry: ModuleType) -> None:
     def local_store(original: Function, self: object, *_: object, **__: object) -> Any:
         return original(self, f"file://{folder}")
 
-    wrap(registry, "TrackingStoreRegistry.get_store", local_store)
-    wrap(registry, "ModelRegistryStoreRegistry.get_store", local_store)
+    kind = "TrackingStoreRegistry" if hasattr(registry, "TrackingStoreRegistry") else "ModelRegistryStoreRegistry"
+    wrap(registry, f"{kind}.get_store", local_store)
 
 
 def _disable_hub(journal: Journal, hub: ModuleType) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..frames import is_users
 from ..imports import when_imported
+from ..patches import replace
 from .notes import Notes
 
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin")
@@ -72,7 +73,8 @@ class FileWatcher:
             self._handle(self._wrote, args[1] if len(args) > 1 else kwargs.get("f"))
             return original(*args, **kwargs)
 
-        vars(torch)["save"] = vars(torch.serialization)["save"] = save
+        for owner in (torch, torch.serialization):
+            replace(owner, "save", save)
 
     def _users_path(self, given: object) -> str | None:
         """The absolute path, unless it is a library's, a cache's, a temporary file's or in the study."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..frames import is_users
 from ..imports import when_imported
+from ..patches import replace
 from .notes import Notes
 
 # By library: the function that seeds all of it comes first. The same function may stand in more than one module.
@@ -68,7 +69,7 @@ class Generators:
         for path in _SEEDERS[library]:
             module, _dot, name = path.rpartition(".")
             if original := getattr(sys.modules.get(module), name, None):
-                setattr(sys.modules[module], name, wrappers.setdefault(original, self._wrap(path, original)))
+                replace(sys.modules[module], name, wrappers.setdefault(original, self._wrap(path, original)))
 
     def _wrap(self, path: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...core.trace.entries import LoaderWait
-from ..patches import Function, wrap
+from ..patches import Function, replace, wrap
 from .finder import StepFinder
 
 
@@ -36,7 +36,7 @@ def _watch_modules(finder: StepFinder) -> None:
             finder.forward_ended(module)
         return result
 
-    module_class._call_impl = call_module
+    replace(module_class, "_call_impl", call_module)
     for name in ("__init__", "__setstate__"):
         _before(module_class, name, finder.modules.add)
 
@@ -69,7 +69,7 @@ def _watch_optimizers(finder: StepFinder) -> None:
 
         return watched
 
-    optimizer_class.profile_hook_step = staticmethod(watch)
+    replace(optimizer_class, "profile_hook_step", staticmethod(watch))
     _before(optimizer_class, "_patch_step_function", finder.optimizers.add)
 
 
@@ -84,7 +84,8 @@ def _watch_backward(finder: StepFinder) -> None:
             finder.backward_ended()
         return result
 
-    autograd._engine_run_backward = autograd.graph._engine_run_backward = run_and_mark
+    for owner in (autograd, autograd.graph):
+        replace(owner, "_engine_run_backward", run_and_mark)
 
 
 def _watch_loaders(finder: StepFinder) -> None:
@@ -97,7 +98,7 @@ def _watch_loaders(finder: StepFinder) -> None:
         finder.gpu.trace.add(LoaderWait(finder.gpu.tracker.here(), time.perf_counter() - started))
         return batch
 
-    iterator_class.__next__ = timed
+    replace(iterator_class, "__next__", timed)
 
 
 def _before(owner: Any, name: str, action: Callable[[Any], None]) -> None:

@@ -43,6 +43,13 @@ class UnseenKernel(NamedTuple):
     stack: Frame | None = None
 
 
+class MissingPatch(NamedTuple):
+    """The installed version of a library lacks something that the child would have patched."""
+
+    target: str
+    stack: Frame | None = None
+
+
 class PagedState(NamedTuple):
     """A buffer of a paged optimizer, which lies outside the allocator."""
 
@@ -238,7 +245,7 @@ class Determinism(NamedTuple):
 
 
 Note = (
-    Simplification | UnseenKernel | PagedState | Compilation | ChangeApplied
+    Simplification | UnseenKernel | MissingPatch | PagedState | Compilation | ChangeApplied
     | NotReached | SkippingAhead | SkippingStopped | Expected | Evaluated | LengthsVary | LongestBatch | Projected
     | LaterStage | KernelLimit
     | Usage | GraphBuilt | RepeatedBlock | OwnCheckpointing | OwnSdpa | OptimizerMade | LoaderStarted | TrainerStarted

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Memory
-from windtunnel.core.trace.notes import PagedState, Simplification, SimplificationKind, UnseenKernel
+from windtunnel.core.trace.notes import MissingPatch, PagedState, Simplification, SimplificationKind, UnseenKernel
 from windtunnel.core.trace.shared import users_line
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
@@ -42,13 +42,22 @@ def library_findings(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
 
 
 def library_assumptions(attempt: Attempt) -> Iterator[str]:
-    return (_ASSUMPTIONS[note.kind] for note in attempt.all(Simplification) if note.kind in _ASSUMPTIONS)
+    yield from (_ASSUMPTIONS[note.kind] for note in attempt.all(Simplification) if note.kind in _ASSUMPTIONS)
+    # An older torch lacks some of what is patched, and each release that is supported has been tested so.
+    if missing := [
+        note.target for note in attempt.all(MissingPatch) if not note.target.startswith(("torch.", "aten::"))
+    ]:
+        yield f"These versions lack {_some_of(missing)}, which Windtunnel adapts. That is taken to change no figure."
+
+
+def _some_of(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
 
 
 def _unseen_kernels(code: str, notes: list[UnseenKernel]) -> Finding:
-    names = ", ".join(note.name for note in notes[:_MAX_NAMED])
-    more = f" and {len(notes) - _MAX_NAMED} more" if len(notes) > _MAX_NAMED else ""
-    message = f"{_UNSEEN_KERNELS[code].format(names + more)} Their Tensor Core use and determinism are unknown."
+    names = _some_of([note.name for note in notes])
+    message = f"{_UNSEEN_KERNELS[code].format(names)} Their Tensor Core use and determinism are unknown."
     file, line = users_line(notes[0].stack)
     return Finding(code=code, severity="warning", message=message, file=file, line=line)
 

@@ -21,7 +21,7 @@ from typing import Any
 from ....core.trace.notes import Simplification
 from ...frames import is_users
 from ...gpu.gpu import VirtualGpu
-from ...patches import Function, wrap
+from ...patches import Function, provide, replace, wrap
 from . import padding
 from .interface import Interface
 
@@ -40,8 +40,9 @@ def supply_to_transformers(gpu: VirtualGpu, modeling: ModuleType) -> None:
     """For `attn_implementation="flash_attention_2"`."""
     enable, adjust = _CHOOSES_ATTENTION
     if (method := vars(modeling.PreTrainedModel).get(enable)) is not None:  # A class method, in transformers 4.
-        setattr(modeling.PreTrainedModel, enable, classmethod(partial(_choose, gpu, method.__func__, is_asked=True)))
-    wrap(modeling, f"PreTrainedModel.{adjust}", partial(_choose, gpu))
+        replace(modeling.PreTrainedModel, enable, classmethod(partial(_choose, gpu, method.__func__, is_asked=True)))
+    if method is None or hasattr(modeling.PreTrainedModel, adjust):
+        wrap(modeling, f"PreTrainedModel.{adjust}", partial(_choose, gpu), required=False)
 
 
 def _choose(gpu: VirtualGpu, original: Function, /, *args: Any, is_asked: bool = False, **options: Any) -> Any:
@@ -68,10 +69,10 @@ def _supply(gpu: VirtualGpu) -> None:
     # transformers 4 imports these as it is imported itself, if it finds the package then.
     users = importlib.import_module("transformers.modeling_flash_attention_utils")
     if not hasattr(users, "_lazy_imports"):
-        vars(users).update(_functions_of(padding), **_functions_of(package), _flash_supports_window_size=True)
+        provide(users, **_functions_of(padding) | _functions_of(package), _flash_supports_window_size=True)
         for name, module in list(sys.modules.items()):
             if name.startswith("transformers.models.") and "is_flash_attn_2_available" in vars(module):
-                vars(module).setdefault("_flash_attention_forward", users._flash_attention_forward)
+                provide(module, _flash_attention_forward=users._flash_attention_forward)
 
 
 def _functions_of(owner: object) -> dict[str, Any]:

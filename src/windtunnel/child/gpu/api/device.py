@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...patches import Function, wrap
+from ...patches import Function, provide, replace, wrap
 from ..backend import native
 from ..card import Card
 from ..gpu import VirtualGpu
@@ -22,7 +22,8 @@ _DTYPES = [each for each in vars(torch).values() if isinstance(each, torch.dtype
 def install(gpu: VirtualGpu) -> None:
     cuda: Any = torch.cuda
     card, driver = gpu.card, _Driver(gpu.rank.gpus_per_node)
-    vars(native).update(
+    provide(
+        native,
         _has_cuda=True,
         _has_cudnn=True,
         _broadcast=lambda tensor, devices: [tensor.to(device) for device in devices],
@@ -43,12 +44,11 @@ def install(gpu: VirtualGpu) -> None:
         _cuda_get_cudnn_benchmark_limit=lambda: 10,
         _cuda_isCurrentStreamCapturing=lambda: False,
         _accelerator_getDeviceCapability=lambda index: {"supported_dtypes": set(_DTYPES)},
-        _accelerator_getDeviceIndex=lambda: 0,
-        _accelerator_setDeviceIndex=_select,
-        _accelerator_exchangeDevice=_select,
-        _accelerator_maybeExchangeDevice=_select,
     )
-    cuda._cudart = SimpleNamespace(
+    replace(native, "_accelerator_getDeviceIndex", lambda: 0)
+    for name in ("setDeviceIndex", "exchangeDevice", "maybeExchangeDevice"):
+        replace(native, f"_accelerator_{name}", _select)
+    runtime = SimpleNamespace(
         cudaMemGetInfo=lambda index: gpu.memory_info(),
         cudaProfilerStart=lambda: 0,
         cudaProfilerStop=lambda: 0,
@@ -57,18 +57,20 @@ def install(gpu: VirtualGpu) -> None:
         cudaGetErrorString=lambda error: "unknown error" if error else "no error",
         cudaError=SimpleNamespace(success=0),
     )
+    replace(cuda, "_cudart", runtime)
     cuda._queued_calls.clear()  # They check the wheel's compiled architectures against the card.
-    cuda._device_count_nvml = lambda: -1  # Which would count this machine's own cards.
-    cuda._exchange_device = _select
-    cuda._maybe_exchange_device = lambda index: _select(index)  # Dynamo tells the two apart by identity.
-    cuda._CudaDeviceProperties = Properties  # Dynamo takes an instance of this for a constant.
-    cuda._get_device_properties = lambda index: Properties(card)
-    cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
-    cuda.nvtx._nvtx = _Nvtx()
+    replace(cuda, "_device_count_nvml", lambda: -1)  # Which would count this machine's own cards.
+    replace(cuda, "_exchange_device", _select)
+    replace(cuda, "_maybe_exchange_device", lambda index: _select(index))  # Dynamo tells the two apart by identity.
+    replace(cuda, "_CudaDeviceProperties", Properties)  # Dynamo takes an instance of this for a constant.
+    provide(cuda, _get_device_properties=lambda index: Properties(card))
+    replace(cuda, "graphs._cuda_isCurrentStreamCapturing", lambda: False)
+    replace(cuda, "nvtx._nvtx", _Nvtx())
     for name in ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"):
-        setattr(cuda, name, lambda device=None: 0)
-    cuda.device_memory_used = lambda device=None: card.read("capacity_bytes") - gpu.memory_info()[0]
-    cuda.list_gpu_processes = cuda.memory.list_gpu_processes = lambda device=None: "GPU:0"
+        replace(cuda, name, lambda device=None: 0)
+    replace(cuda, "device_memory_used", lambda device=None: card.read("capacity_bytes") - gpu.memory_info()[0])
+    for owner in (cuda, cuda.memory):
+        replace(owner, "list_gpu_processes", lambda device=None: "GPU:0")
     wrap(torch.autograd.profiler, "profile.__init__", _profile_the_host)
     # A made-up probability sums to nothing in particular, and a real run's would pass.
     torch.distributions.Distribution.set_default_validate_args(False)
@@ -111,19 +113,19 @@ def _install_fork_check() -> None:
 
     def after_fork() -> None:
         was_started = torch.cuda._initialized
-        torch.cuda._is_in_bad_fork = lambda: was_started
+        replace(torch.cuda, "_is_in_bad_fork", lambda: was_started)
 
-    torch.cuda._is_in_bad_fork = lambda: False
+    replace(torch.cuda, "_is_in_bad_fork", lambda: False)
     os.register_at_fork(after_in_child=after_fork)
 
 
 def _install_versions(card: Card) -> None:
     major, minor, patch = card.cudnn
-    torch.version.cuda, torch.version.hip = card.read("cuda_version"), None
-    cudnn: Any = torch.backends.cudnn.m  # type: ignore[attr-defined]
-    cudnn._init = lambda: True
-    cudnn.version = lambda: major * 10000 + minor * 100 + patch
-    type(torch.backends.cudnn).benchmark_limit = 10  # type: ignore[attr-defined]
+    replace(torch.version, "cuda", card.read("cuda_version"))
+    replace(torch.version, "hip", None)
+    replace(torch.backends.cudnn, "m._init", lambda: True)
+    replace(torch.backends.cudnn, "m.version", lambda: major * 10000 + minor * 100 + patch)
+    provide(type(torch.backends.cudnn), benchmark_limit=10)
 
 
 class _Nvtx:

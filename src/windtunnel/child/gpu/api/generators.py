@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...patches import provide, replace
 from ..backend import device_generators, native
 from ..gpu import VirtualGpu
 
@@ -13,9 +14,9 @@ _Native: Any = native.Generator
 
 
 def install(gpu: VirtualGpu) -> None:
-    torch.Generator = Generator  # type: ignore[misc]
-    torch.cuda.default_generators = (Generator("cuda"),)
-    native._accelerator_getDefaultGenerator = lambda index: torch.cuda.default_generators[0]
+    replace(torch, "Generator", Generator)
+    replace(torch.cuda, "default_generators", (Generator("cuda"),))
+    provide(native, _accelerator_getDefaultGenerator=lambda index: torch.cuda.default_generators[0])
 
 
 class _AnyGenerator(type(_Native)):  # type: ignore[misc]

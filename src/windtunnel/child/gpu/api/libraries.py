@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ...patches import provide
 from ..backend import native
 from ..gpu import VirtualGpu
 from ..scratch import cublas_workspace_bytes
@@ -19,14 +20,15 @@ def install(gpu: VirtualGpu) -> None:
     _keep("_get_linalg_preferred_backend", "_set_linalg_preferred_backend", native._LinalgBackend.Default)
     _keep("_get_blas_preferred_backend", "_set_blas_preferred_backend", native._BlasBackend.Cublas)
     _keep("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", _CUBLAS_LT_WORKSPACE_BYTES)
-    native._cuda_getCublasWorkspaceSize = lambda: cublas_workspace_bytes(gpu.card, gpu.workspace_bytes)
-    native._cuda_setCublasWorkspaceSize = set_workspace
-    plans: Any = torch.backends.cuda.cuFFTPlanCache
-    plans.size, plans.max_size, plans.clear = 0, _MOST_FFT_PLANS, lambda self: None
+    provide(
+        native,
+        _cuda_getCublasWorkspaceSize=lambda: cublas_workspace_bytes(gpu.card, gpu.workspace_bytes),
+        _cuda_setCublasWorkspaceSize=set_workspace,
+    )
+    provide(torch.backends.cuda.cuFFTPlanCache, size=0, max_size=_MOST_FFT_PLANS, clear=lambda self: None)
 
 
 def _keep(getter: str, setter: str, default: Any) -> None:
     """A setting that can be read back, and changes nothing that is rehearsed."""
     kept = [default]
-    setattr(native, getter, lambda: kept[-1])
-    setattr(native, setter, kept.append)
+    provide(native, **{getter: lambda: kept[-1], setter: kept.append})

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ...patches import provide
 from ..backend import native
 from ..gpu import VirtualGpu
 
@@ -33,8 +34,9 @@ def install(gpu: VirtualGpu) -> None:
             lambda device: memory.allocator.reset_accumulated(),
             lambda: memory.empty_cache(gpu.tracker.here()),
         )
-        vars(native).update({prefix + name: function for name, function in zip(names, functions, strict=True)})
-    vars(native).update(
+        provide(native, **{prefix + name: function for name, function in zip(names, functions, strict=True)})
+    provide(
+        native,
         _accelerator_isAllocatorInitialized=torch.cuda.is_initialized,
         _accelerator_getMemoryInfo=lambda device: gpu.memory_info(),
         _accelerator_setAllocatorSettings=memory.configure,
@@ -51,7 +53,7 @@ def install(gpu: VirtualGpu) -> None:
         _cuda_cudaCachingAllocator_raw_delete=memory.release,
         _cuda_getMemoryMetadata=lambda: "",
     )
-    vars(native).update(dict.fromkeys(_IGNORED, lambda *args: None))
+    provide(native, **dict.fromkeys(_IGNORED, lambda *args: None))
 
 
 _SHARED_NAMES = {

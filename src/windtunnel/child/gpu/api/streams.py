@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from ....core.trace.entries import StreamEvent
+from ...patches import provide, replace
 from ..backend import DEVICE_TYPE, native
 from ..gpu import VirtualGpu
 
@@ -17,9 +18,9 @@ _POOLED_STREAMS = 32
 def install(gpu: VirtualGpu) -> None:
     Stream.gpu = gpu
     for module in (torch.cuda, torch.cuda.streams):
-        vars(module).update(Stream=Stream, ExternalStream=Stream, Event=Event)
+        provide(module, Stream=Stream, ExternalStream=Stream, Event=Event)
 
-    torch.Event = AnyDeviceEvent  # type: ignore[assignment, misc]
+    replace(torch, "Event", AnyDeviceEvent)
 
     def set_stream(stream_id: int, **_: int) -> None:
         gpu.tracker.position.stream = stream_id
@@ -27,17 +28,18 @@ def install(gpu: VirtualGpu) -> None:
     def synchronize(*_: int) -> None:
         gpu.sync(gpu.tracker.here(), "synchronize")
 
-    vars(native).update(
+    provide(
+        native,
         _cuda_getCurrentStream=lambda index: (gpu.tracker.here().stream, 0, int(DEVICE_TYPE)),
         _cuda_getDefaultStream=lambda index: (0, 0, int(DEVICE_TYPE)),
         _cuda_getCurrentRawStream=lambda index: gpu.tracker.here().stream,
         _cuda_getStreamFromExternal=lambda handle, index: (handle, 0, int(DEVICE_TYPE)),
         _cuda_setStream=set_stream,
         _cuda_synchronize=synchronize,
-        _accelerator_getStream=torch.cuda.current_stream,
-        _accelerator_setStream=lambda stream: set_stream(stream.stream_id),
-        _accelerator_synchronizeDevice=synchronize,
     )
+    replace(native, "_accelerator_getStream", torch.cuda.current_stream)
+    replace(native, "_accelerator_setStream", lambda stream: set_stream(stream.stream_id))
+    replace(native, "_accelerator_synchronizeDevice", synchronize)
 
 
 class Stream(torch.Stream):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...patches import Function, provide, replace, wrap
 from ..backend import native
 from ..gpu import VirtualGpu
 from ..memory import is_on_device, untracked_buffer
@@ -18,9 +19,8 @@ _LEGACY_DTYPES = {
 
 
 def install(gpu: VirtualGpu) -> None:
-    tensor: Any = torch.Tensor
-    tensor.is_cuda = property(lambda self: self.device.type == "cuda")
-    tensor.cuda = _cuda
+    replace(torch.Tensor, "is_cuda", property(lambda self: self.device.type == "cuda"))
+    replace(torch.Tensor, "cuda", _cuda)
     _install_legacy_types()
     _install_printing(gpu)
     _install_storages(gpu)
@@ -51,7 +51,7 @@ def _install_legacy_types() -> None:
         f"torch.cuda.{name}Tensor": _LegacyType(f"{name}Tensor", (), {"dtype": dtype, "__module__": "torch.cuda"})
         for name, dtype in _LEGACY_DTYPES.items()
     }
-    vars(torch.cuda).update({each.__name__: each for each in types.values()})
+    provide(torch.cuda, **{each.__name__: each for each in types.values()})
     convert, set_default = torch.Tensor.type, torch.set_default_tensor_type
 
     def to_type(self: torch.Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
@@ -68,21 +68,20 @@ def _install_legacy_types() -> None:
             set_default(t)
         torch.set_default_device("cuda" if isinstance(wanted, _LegacyType) else None)
 
-    torch.Tensor.type, torch.set_default_tensor_type = to_type, set_default_type  # type: ignore[method-assign, assignment]
+    replace(torch.Tensor, "type", to_type)
+    replace(torch, "set_default_tensor_type", set_default_type)
 
 
 def _install_printing(gpu: VirtualGpu) -> None:
     """torch would format the values with device kernels, whose masks would pass for guesses of the script's."""
-    printing: Any = torch._tensor_str
-    format_values = printing._tensor_str
 
-    def format_stand_in(tensor: torch.Tensor, indent: int) -> Any:
+    def format_stand_in(format_values: Function, tensor: torch.Tensor, indent: int) -> Any:
         if is_on_device(tensor) and native._has_storage(tensor):
             gpu.sync(gpu.tracker.here(), "print")
             tensor = gpu.guesser.stand_in(tensor)
         return format_values(tensor, indent)
 
-    printing._tensor_str = format_stand_in
+    wrap(torch._tensor_str, "_tensor_str", format_stand_in)
 
 
 def _install_storages(gpu: VirtualGpu) -> None:
@@ -109,6 +108,7 @@ def _install_storages(gpu: VirtualGpu) -> None:
     def size(self: Any) -> Any:
         return self.buffer.size_bytes if self.device == gpu.device else base.nbytes(self)
 
-    storage.__new__, storage.resize_, storage.size, storage.nbytes = staticmethod(new), resize, size, size
-    storage.buffer = functools.cached_property(untracked_buffer)
+    for name, method in {"__new__": staticmethod(new), "resize_": resize, "size": size, "nbytes": size}.items():
+        replace(storage, name, method)
+    provide(storage, buffer=functools.cached_property(untracked_buffer))
     storage.buffer.__set_name__(storage, "buffer")

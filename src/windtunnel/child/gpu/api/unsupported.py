@@ -6,13 +6,14 @@ import torch
 
 from ....core.trace.notes import Simplification
 from ...imports import when_imported
-from ..backend import library, native
+from ...patches import decorate, replace
+from ..backend import library
 from ..gpu import VirtualGpu
 from ..memory import is_on_device
 
 _GRAPHS = "CUDA graphs keep memory in a pool of their own, which is not modelled."
 _POINTER = "It hands a GPU tensor's memory to another library, and a rehearsal has no such memory."
-# Under `torch`. A name that this release lacks is passed over.
+# Under `torch`.
 _REFUSED = {
     _GRAPHS: ("cuda.CUDAGraph.__new__", "cuda.graphs._graph_pool_handle", "accelerator.Graph.__new__"),
     "A memory pool of the script's own is not modelled.": ("cuda.MemPool.__new__",),
@@ -38,7 +39,7 @@ _REFUSED = {
 def install(gpu: VirtualGpu) -> None:
     for reason, paths in _REFUSED.items():
         for path in paths:
-            _replace(path, _refusal(gpu, reason))
+            replace(torch, path, _refusal(gpu, reason), required=False)
     for key, kind in (("NestedTensorPrivateUse1", "Nested"), ("QuantizedPrivateUse1", "Quantized")):
         library("_").fallback(_refusal(gpu, f"{kind} tensors on the GPU cannot be rehearsed."), key)
     when_imported("transformers.integrations.hub_kernels", lambda _: gpu.note(Simplification("hub-kernels-off")))
@@ -53,24 +54,15 @@ def _refusal(gpu: VirtualGpu, reason: str) -> Any:
     return refuse
 
 
-def _replace(path: str, function: Any) -> None:
-    owner: Any = torch
-    *parts, name = path.split(".")
-    for part in parts:
-        owner = getattr(owner, part, None)
-    if owner is not None and hasattr(owner, name):
-        setattr(owner, name, function)
-
-
 def _refuse_tuning(gpu: VirtualGpu) -> None:
     """TunableOp is off, and may be asked about or switched off."""
     refuse = _refusal(gpu, "TunableOp times kernels on the card. Rehearse without torch.cuda.tunable.")
     for name in torch.cuda.tunable.__all__:
         if name.endswith("is_enabled"):
-            setattr(torch.cuda.tunable, name, lambda: False)
+            replace(torch.cuda.tunable, name, lambda: False)
         else:
             is_switch = name.endswith("enable")
-            setattr(torch.cuda.tunable, name, (lambda val=True: refuse() if val else None) if is_switch else refuse)
+            replace(torch.cuda.tunable, name, (lambda val=True: refuse() if val else None) if is_switch else refuse)
 
 
 def _guard_pointers(gpu: VirtualGpu) -> None:
@@ -82,5 +74,6 @@ def _guard_pointers(gpu: VirtualGpu) -> None:
 
         return export_host_tensor
 
-    torch.Tensor.__dlpack__ = guarded(torch.Tensor.__dlpack__)  # type: ignore[method-assign]
-    torch.utils.dlpack.to_dlpack = torch.to_dlpack = guarded(native._to_dlpack)  # type: ignore[attr-defined]
+    decorate(torch.Tensor, "__dlpack__", guarded)
+    for owner in (torch, torch.utils.dlpack):
+        decorate(owner, "to_dlpack", guarded)

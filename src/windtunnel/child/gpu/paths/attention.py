@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from ...patches import replace
 from ..backend import aten, implement, native, replace_composite
 from ..gpu import VirtualGpu
 from .attention_choice import Attention, backend_number, choose, objection
@@ -17,9 +18,9 @@ _ALIGNMENT = 8
 def install(gpu: VirtualGpu) -> None:
     replace_composite("scaled_dot_product_attention", partial(_attend, gpu))
     implement("_fused_sdp_choice", partial(_fused_choice, gpu))
-    native._is_flash_attention_available = lambda: True
+    replace(native, "_is_flash_attention_available", lambda: True)
     for backend, name in (("flash", "flash"), ("efficient", "mem_efficient"), ("cudnn", "cudnn")):
-        setattr(native, f"_can_use_{name}_attention", partial(_can_use, gpu, backend))
+        replace(native, f"_can_use_{name}_attention", partial(_can_use, gpu, backend))
 
 
 def _attend(gpu: VirtualGpu, *args: Any, scale: float | None = None, enable_gqa: bool = False) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...patches import replace
 from ..autocast import cast
 from ..backend import aten, native, overload, replace_composite
 from ..gpu import VirtualGpu
@@ -18,7 +19,7 @@ def install(gpu: VirtualGpu) -> None:
         replace_composite(f"{name}.input", partial(_padded, overload(f"{name}.input"), mode))
         replace_composite(f"{name}.data", partial(_packed, overload(f"{name}.data"), mode))
     # Flattening would only move the weights into one block of the same size.
-    torch._use_cudnn_rnn_flatten_weight = lambda: False
+    replace(torch, "_use_cudnn_rnn_flatten_weight", lambda: False)
 
 
 def _padded(op: Any, mode: int, sequence: torch.Tensor, *args: Any) -> Any:

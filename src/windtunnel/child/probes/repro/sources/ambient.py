@@ -25,7 +25,7 @@ def watch(probe: Probe) -> None:
     wrap(time, "strftime", clock.formatted)
     when_imported("datetime", clock.patch_datetime)
     for name in ("urandom", "getrandom"):
-        wrap(os, name, partial(_entropy, probe))
+        wrap(os, name, partial(_entropy, probe), required=name == "urandom")
     wrap(os, "getpid", partial(_process_id, probe))
     when_imported("random", partial(_patch_system_random, probe))
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ....imports import when_imported
-from ....patches import Function, wrap
+from ....patches import Function, replace, wrap
 from ..callers import caller, direct_place
 from ..probe import Probe
 
@@ -22,7 +22,7 @@ _LISTERS = ("/glob.py", "/pathlib.py", "/pathlib/_local.py", "/pathlib/__init__.
 def watch(probe: Probe) -> None:
     files = _Files(probe)
     wrap(io, "open", files.open)
-    builtins.open = io.open
+    replace(builtins, "open", io.open)
     wrap(os, "stat", files.look)
     wrap(os, "listdir", files.list)
     wrap(os, "scandir", files.list)

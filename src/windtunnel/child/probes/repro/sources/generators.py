@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ....imports import when_imported
-from ....patches import Function, wrap
+from ....patches import Function, replace, wrap
 from ..callers import caller
 from ..probe import Probe
 
@@ -96,7 +96,7 @@ def _watch_numpy(probe: Probe, random: ModuleType) -> None:
         return int.from_bytes(posix.urandom(bits // 8), "little") if seed is None else seed
 
     # Every generator that is made or reseeded without a seed gets its entropy here.
-    random.bit_generator.randbits = randbits
+    replace(random, "bit_generator.randbits", randbits)
     when_imported("sklearn.utils.validation", partial(_watch_scikit_learn, shared, generator))
 
 

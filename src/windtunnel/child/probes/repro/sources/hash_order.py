@@ -20,7 +20,7 @@ from typing import Any, TypeGuard
 
 from .... import script
 from ....imports import when_imported
-from ....patches import Function, wrap
+from ....patches import Function, provide, replace, wrap
 from ..callers import Place, direct_place, is_script, user_place
 from ..probe import Probe
 
@@ -39,7 +39,7 @@ def watch(probe: Probe) -> None:
     if not probe.settings["hash_seed_is_fixed"]:
         os.environ.pop("PYTHONHASHSEED", None)  # We set it for this process, and the script should not find it there.
     if probe.settings["fingerprints"]:
-        vars(builtins).update({_CONSUME: partial(_consume, probe, set()), _HASH: partial(_hash, probe)})
+        provide(builtins, **{_CONSUME: partial(_consume, probe, set()), _HASH: partial(_hash, probe)})
         wrap(SourceFileLoader, "get_code", lambda load, loader, name: _compile(loader.path) or load(loader, name))
         wrap(script, "compile_script", lambda load, path: _compile(path) or load(path))
         wrap(runpy, "_get_code_from_file", _load_for_worker)
@@ -137,11 +137,12 @@ def _hash_objects_by_serial_number() -> None:
     def build_class(original: Function, *args: Any, **options: Any) -> Any:
         made = original(*args, **options)
         if direct_place() and getattr(made, "__hash__", None) is object.__hash__ and made.__weakrefoffset__:
-            made.__hash__ = by_serial
+            replace(made, "__hash__", by_serial)
         return made
 
     def patch_torch(torch: ModuleType) -> None:
-        torch.Tensor.__hash__ = torch.nn.Module.__hash__ = by_serial
+        for name in ("Tensor", "nn.Module"):
+            replace(torch, f"{name}.__hash__", by_serial)
 
     wrap(builtins, "__build_class__", build_class)
     when_imported("torch", patch_torch)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ....patches import wrap
+from ....patches import replace, wrap
 from ..callers import Place
 from ..operators import Operator
 from ..probe import Probe
@@ -69,4 +69,4 @@ def _force_determinism(*, fill: bool, warn_only: bool) -> None:
         wrap(torch, name, lambda *_, **__: None)
     for name, value in (("benchmark", False), ("deterministic", True)):
         setattr(torch.backends.cudnn, name, value)
-        vars(type(torch.backends.cudnn))[name].setter = lambda _: None
+        replace(vars(type(torch.backends.cudnn))[name], "setter", lambda _: None)
