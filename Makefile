@@ -7,7 +7,7 @@ LIBRARIES := accelerate==1.16.0 datasets==5.2.0 huggingface_hub==2.8.0 lightning
 	safetensors==0.8.0 transformers==5.27.1 trl==1.20.0
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-torch test-heavy record conformance benchmarks
+.PHONY: demo test lint test-torch test-heavy record docs conformance benchmarks
 
 demo: $(VENV)/ready
 	windtunnel run --gpu a100-40gb examples/train_gpt.py
@@ -33,6 +33,10 @@ test-heavy: $(VENV)/ready
 # Writes tests/recorded/reports again, after a change that is meant to alter them: make record JOBS="gan ddp"
 record: $(VENV)/ready
 	python tests/recorded/test_reports.py $(BIN)/windtunnel $(JOBS)
+
+# Writes the tables of docs/findings.md from the registry of findings.
+docs: $(VENV)/ready
+	python tests/manual/test_findings.py
 
 # All of PyTorch's OpInfo and ModuleInfo entries. `make test` runs a sample.
 conformance: $(VENV)/ready

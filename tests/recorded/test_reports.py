@@ -100,10 +100,11 @@ def is_near(recorded, found, tolerance):
 
 @pytest.mark.skipif(not torch.__version__.startswith(TORCH), reason=f"recorded on torch {TORCH}")
 @pytest.mark.parametrize("name", JOBS)
-def test_a_job_is_reported_as_it_was_recorded(name):
+def test_a_job_is_reported_as_it_was_recorded(name, monkeypatch):
     if not find_spec(JOBS[name].needs):
         pytest.skip(f"{JOBS[name].needs} is not installed")
     recorded = json.loads((HERE / "reports" / f"{name}.json").read_text())
+    monkeypatch.setenv("WINDTUNNEL_DEBUG", "1")  # So that a finding must be registered.
     changed = list(differences(recorded, rehearse(JOBS[name])))
     assert not changed, "\n".join(changed)
 

@@ -12,6 +12,7 @@ from windtunnel.api.reports import RunResult
 from windtunnel.cli.command_line import CommandLine
 from windtunnel.core.hardware import all_gpus, find_gpu, mig_profiles
 from windtunnel.core.hardware.links import USUAL_GPUS_PER_NODE
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.cost import CostReport
 from windtunnel.core.results.doctor import DoctorReport
 from windtunnel.core.results.gpus import GpusReport
@@ -119,7 +120,7 @@ def _chosen_value(report: RunReport) -> int | None:
 def _best_change(report: RunReport) -> str | None:
     """Of a job that does not fit, only what would make it fit."""
     findings = [each for each in report.findings if each.severity != "info" and not report.tried]
-    wanted = findings if report.memory.fits else [each for each in findings if each.code == "how-to-fit"]
+    wanted = findings if report.memory.fits else [each for each in findings if each.code == Code.HOW_TO_FIT]
     return next((each.gain.change for each in wanted if each.gain and each.gain.change), None)
 
 

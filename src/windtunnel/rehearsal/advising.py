@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from windtunnel.analysis.advice import Subject, advise, list_attention, tensor_core_share
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, by_severity
 from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal.rehearse import Rehearsed
@@ -15,7 +16,7 @@ def add_advice(report: RunReport, rehearsed: Rehearsed) -> RunReport:
     job = Subject(seen.entries, seen.steps, setup.gpu, report.memory, report.time, prices, setup.interconnect)
     advice = [with_money(finding, report) for finding in advise(job)]
     # The general fix for running out of memory gives way to one that was worked out for this job.
-    superseded = ["out-of-memory"] * any(each.code == "how-to-fit" for each in advice)
+    superseded = [Code.OUT_OF_MEMORY] * any(each.code == Code.HOW_TO_FIT for each in advice)
     verdict = [replace(each, fix=None) if each.code in superseded else each for each in report.findings]
     return replace(
         report,

@@ -1,8 +1,8 @@
 """Which findings are left out and which fail the run: from the options, else from `[tool.windtunnel]`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from windtunnel.core.errors import InputError
+from windtunnel.core.results.codes import REGISTRY
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import RunReport
 from windtunnel.core.units.text import read_text
@@ -30,11 +31,6 @@ class Policy:
     """The file that gave defaults."""
 
 
-def known_codes() -> list[str]:
-    lines = files("windtunnel.rehearsal").joinpath("codes.txt").read_text(encoding="utf-8").splitlines()
-    return [line for line in lines if line and not line.startswith("#")]
-
-
 def read_policy(script: Path | None, fail_on: str | None = None, ignore: Sequence[str] | None = None) -> Policy:
     """`fail_on` takes the place of the file's, and `ignore` adds to the file's."""
     defaults = _find_defaults(script)
@@ -52,6 +48,9 @@ def apply_policy(report: RunReport, policy: Policy) -> RunReport:
     def kept(findings: list[Finding]) -> list[Finding]:
         return [finding for finding in findings if finding.code not in policy.ignore]
 
+    # A finding that is not registered could not be ignored, and the manual would lack it.
+    if os.environ.get("WINDTUNNEL_DEBUG") and (unknown := {each.code for each in report.findings} - REGISTRY.keys()):
+        raise LookupError(f"{', '.join(sorted(unknown))} must be registered in core/results/codes.py")
     failing = (each.code for each in kept(report.findings) if each.severity in _FAILING[policy.fail_on])
     return replace(
         report,
@@ -117,9 +116,9 @@ def _parse_level(given: str, where: str) -> str:
 def _parse_codes(given: Sequence[str], where: str) -> tuple[str, ...]:
     codes = split_names(given)
     for code in codes:
-        if code not in known_codes():
+        if code not in REGISTRY:
             raise InputError(
-                f"{where} names {code[:40]!r}, which is no finding's code.{suggest(code, known_codes())} "
+                f"{where} names {code[:40]!r}, which is no finding's code.{suggest(code, REGISTRY)} "
                 "A report shows each finding's code after its severity."
             )
     return tuple(codes)

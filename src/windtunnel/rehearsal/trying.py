@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.results.advice import CHANGES, Figures, Tried
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.results.run import RunReport
 from windtunnel.core.trace.notes import ChangeApplied
@@ -45,12 +46,14 @@ def _try(report: RunReport, setup: Setup) -> Tried:
     try:
         rehearsed = observe(setup)
     except NoVerdictError as error:
-        failure = Finding(code="change-failed", severity="error", message=str(error), file=error.file, line=error.line)
+        failure = Finding(
+            code=Code.CHANGE_FAILED, severity="error", message=str(error), file=error.file, line=error.line
+        )
         return Tried(changes=changes, before=before, after=None, new_findings=[failure])
     changed = add_advice(report_on(rehearsed), rehearsed)
     notes = rehearsed.seen.all(ChangeApplied)
     # A job that still does not fit has a new way to fit: what it needs on top of these changes.
-    known = {finding.code for finding in report.findings if finding.severity != "info"} - {"how-to-fit"}
+    known = {finding.code for finding in report.findings if finding.severity != "info"} - {Code.HOW_TO_FIT}
     return Tried(
         changes=changes,
         applied=[note.description for note in notes],
@@ -83,7 +86,7 @@ def _with_rehearsed_gain(finding: Finding, tried: Tried) -> Finding:
     if before.step_seconds and after.step_seconds:
         saved = before.step_seconds - after.step_seconds
         rehearsed = replace(rehearsed, step_seconds=saved, step_share=saved / before.step_seconds)
-    if finding.code == "how-to-fit":
+    if finding.code == Code.HOW_TO_FIT:
         verdict = {True: "fits", False: "still does not fit", None: "fits so far, with no verdict"}[after.fits]
         message = f"Rehearsed with {' and '.join(tried.changes)}, it {verdict}, at {format_bytes(after.needed_bytes)}."
         cautions = finding.message.partition(". ")[2]

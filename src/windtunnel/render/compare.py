@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from windtunnel.analysis.cost.pricing import describe_price
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Status
 from windtunnel.core.results.run import Candidate, RunReport, comparison_status
 from windtunnel.core.units.money import format_money
@@ -16,7 +17,7 @@ from windtunnel.render.cost import print_bill
 from windtunnel.render.terminal import labelled, money_range, plain, print_findings, rough_time, time_range, under
 
 _TOP_FINDINGS, _ERROR_CHARACTERS = 3, 200
-_IN_THE_TABLE = ("out-of-memory", "narrow-margin", "over-deadline", "over-budget", "near-limit")
+_IN_THE_TABLE = (Code.OUT_OF_MEMORY, Code.NARROW_MARGIN, Code.OVER_DEADLINE, Code.OVER_BUDGET, Code.NEAR_LIMIT)
 _NOTABLY_FASTER = 0.95
 
 

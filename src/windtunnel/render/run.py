@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Fit, Host, Memory, Plan, PlanReport, Ranks, RunReport, Time, TimeShare, Traffic
 from windtunnel.core.units.numbers import format_bytes
@@ -232,13 +233,16 @@ def _describe_precision(plan: Plan) -> str:
 _TOP_FINDINGS, _TOP_HOLDERS, _BAR_WIDTH = 5, 3, 24
 _STEP_KINDS = {"optimizer": "optimizer step", "backward": "backward pass", "forward": "forward pass"}
 _DOUBTS = {
-    "memory-growth": "memory keeps growing",
-    "evaluation-accumulates": "evaluation's results may fill it",
-    "optimizer-not-reached": "training never began",
-    "training-not-reached": "training never began",
-    "memory-unsettled": "memory has not settled",
+    Code.MEMORY_GROWTH: "memory keeps growing",
+    Code.EVALUATION_ACCUMULATES: "evaluation's results may fill it",
+    Code.OPTIMIZER_NOT_REACHED: "training never began",
+    Code.TRAINING_NOT_REACHED: "training never began",
+    Code.MEMORY_UNSETTLED: "memory has not settled",
 }
-_CONDITIONS = {"stage-not-reached": ", as far as it was rehearsed", "guessed-shape": ", if the guessed shapes hold"}
+_CONDITIONS = {
+    Code.STAGE_NOT_REACHED: ", as far as it was rehearsed",
+    Code.GUESSED_SHAPE: ", if the guessed shapes hold",
+}
 _STOPS = {
     "steady": "until memory was steady",
     "steps": "until the limit on steps",

@@ -15,6 +15,7 @@ from windtunnel.analysis.advice.fusion import Fusion, lacks_bf16
 from windtunnel.analysis.advice.places import also_at, at, heaviest, owner, site
 from windtunnel.analysis.advice.sdpa import USE_FUSED_BACKENDS, fix_for, is_multihead, refusal
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Kernel, TensorSpec
@@ -29,7 +30,7 @@ def written_by_hand(job: Subject) -> Iterator[Finding]:
         gain, place = _gain_of_fusing(job, calls), at(context)
         who = f"{owner(context)} writes attention out" if owner(context) else "Attention is written out here"
         yield Finding(
-            code="attention-by-hand",
+            code=Code.ATTENTION_BY_HAND,
             severity=job.severity(gain) if fix else "info",
             message=f"{'MultiheadAttention is asked for its weights' if is_multihead(calls[0]) else who}, so the "
             "whole matrix of scores is stored and read several times. A fused kernel never stores it"
@@ -48,7 +49,7 @@ def math_fallback(job: Subject) -> Iterator[Finding]:
         launch = heaviest(job, (call.softmax for call in calls))
         gain, place = _gain_of_fusing(job, calls), at(launch.context)
         yield Finding(
-            code="attention-math-fallback",
+            code=Code.ATTENTION_MATH_FALLBACK,
             severity=job.severity(gain),
             message="This attention silently falls back to the math backend, which stores all its scores in fp32. "
             f"Refused: {_describe_refusals(launch.kernel)}.{also_at((call.softmax.context for call in calls), place)}",
@@ -71,7 +72,7 @@ def mask_rules_out_flash(job: Subject) -> Iterator[Finding]:
         context = heaviest(job, calls).context
         place = at(context)
         yield Finding(
-            code="attention-mask",
+            code=Code.ATTENTION_MASK,
             severity="info",  # The mask's values are not known, and one for padding has to stay.
             message="The mask rules out flash attention. One that is only causal, or masks nothing, can go."
             + also_at((each.context for each in calls), place),
@@ -92,7 +93,7 @@ def heads_copied(job: Subject) -> Iterator[Finding]:
             lambda life: 1 / times if life.kernel in kernels and site(life.context) in sites else 1,
         )
         yield Finding(
-            code="attention-heads-copied",
+            code=Code.ATTENTION_HEADS_COPIED,
             severity="info" if owner(copies[0].context) else job.severity(gain),
             message=f"Each head of the keys and values is copied {times} times, to match the queries. "
             "The fused kernel can share them instead.",
@@ -105,7 +106,7 @@ def heads_copied(job: Subject) -> Iterator[Finding]:
 def deprecated_switch(job: Subject) -> Iterator[Finding]:
     for note in job.uses("sdp-kernel")[:1]:
         yield Finding(
-            code="sdp-kernel-deprecated",
+            code=Code.SDP_KERNEL_DEPRECATED,
             severity="info",
             message="torch.backends.cuda.sdp_kernel is deprecated.",
             fix=USE_FUSED_BACKENDS,

@@ -9,6 +9,7 @@ from windtunnel.analysis.advice.loop import at_line, find_loop
 from windtunnel.analysis.advice.places import at, frames
 from windtunnel.analysis.advice.scaling import scaler_fix
 from windtunnel.analysis.advice.subject import Edit, Subject
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.trace.entries import BackwardBegins, Collective
 from windtunnel.core.trace.parallelism import find_parallelism
@@ -33,7 +34,7 @@ def exposed_communication(job: Subject) -> Iterator[Finding]:
     remedy, fix, edit = _remedy(job, largest)
     gain = job.gain(edit) if edit else None
     yield Finding(
-        code="exposed-communication",
+        code=Code.EXPOSED_COMMUNICATION,
         severity=job.severity(gain) if gain else "info",
         message=f"The GPU waits {format_seconds(whole.step_seconds)} a step ({whole.step_share:.0%}) for collectives, "
         f"mostly {operation}. {remedy}",

@@ -10,6 +10,7 @@ from windtunnel.analysis.advice.nondeterministic import Hazard, hazard_of
 from windtunnel.analysis.advice.places import at, heaviest
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.timing import kernel_precision
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Severity
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.notes import Determinism, DeterminismMode, SharedGenerator, Unseeded
@@ -42,7 +43,7 @@ def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
         place = at(next(iter(found.values())).context)
         if outcome == "refused":
             yield Finding(
-                code="deterministic-would-raise",
+                code=Code.DETERMINISTIC_WOULD_RAISE,
                 severity="error",
                 message=f"On a real GPU, {_SWITCH} raises here: there is no deterministic kernel for {names}.",
                 fix="# Use another operator, or give up determinism here:\n"
@@ -52,7 +53,7 @@ def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
         else:
             warning = " With warn_only=True it does not." if outcome == "mended" and mode == "warn-only" else ""
             yield Finding(
-                code="nondeterministic-kernel",
+                code=Code.NONDETERMINISTIC_KERNEL,
                 severity=_severity(job),
                 message=f"Two runs may differ in {names}. {_SWITCH} {_OUTCOMES[outcome]}.{warning}",
                 fix=_FIXES[outcome],
@@ -64,7 +65,7 @@ def cudnn_benchmark(job: Subject) -> Iterator[Finding]:
     if tuned := [each for each in job.all_launches if each.kernel.switches.get("cudnn_benchmark")]:
         notes = job.uses("cudnn-benchmark")
         yield Finding(
-            code="cudnn-benchmark",
+            code=Code.CUDNN_BENCHMARK,
             severity=_severity(job),
             message="cuDNN times its algorithms anew in each run, so two runs may take different ones. "
             "No other switch prevents that.",
@@ -82,7 +83,7 @@ def unseeded_generators(job: Subject) -> Iterator[Finding]:
     for name, place in places.items():
         generator, fix = _SEEDS[name]
         yield Finding(
-            code="unseeded-generator",
+            code=Code.UNSEEDED_GENERATOR,
             severity=_severity(job),
             message=f"{generator} is not seeded, so each run draws other numbers here.",
             fix=fix,
@@ -93,7 +94,7 @@ def unseeded_generators(job: Subject) -> Iterator[Finding]:
 def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
     for note in job.of(SharedGenerator)[:1]:
         yield Finding(
-            code="generator-shared-by-workers",
+            code=Code.GENERATOR_SHARED_BY_WORKERS,
             severity="warning",
             message=f"Each worker gets a copy of the data set's generator ({note.attribute}), so all draw the same "
             "numbers. torch seeds only the global generators for each worker.",
@@ -105,7 +106,7 @@ def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
 def hash_seed_set_late(job: Subject) -> Iterator[Finding]:
     for note in job.uses("hash-seed")[:1]:
         yield Finding(
-            code="hash-seed-set-late",
+            code=Code.HASH_SEED_SET_LATE,
             severity="info",
             message="Python reads PYTHONHASHSEED as it starts, so this does not fix the order of this process's sets.",
             fix="PYTHONHASHSEED=0 python train.py",
@@ -117,7 +118,7 @@ def tf32_across_cards(job: Subject) -> Iterator[Finding]:
     rounded = [each for each in products(job) if each.kernel.switches.get("tf32")]
     if rounded := [each for each in rounded if kernel_precision(each.kernel, job.gpu).name == "tf32"]:
         yield Finding(
-            code="tf32-differs-across-cards",
+            code=Code.TF32_DIFFERS_ACROSS_CARDS,
             severity="info",
             message="TF32 keeps 10 bits of fp32's 23, so a card without it gives other results. "
             "Runs on one card are not affected.",

@@ -10,6 +10,7 @@ from windtunnel.analysis.advice.loop import join_fixes
 from windtunnel.analysis.advice.remedies import Remedy, list_remedies
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.memory.lifetimes import Life, find_peak
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.trace.entries import MemoryFraction
 from windtunnel.core.units.numbers import format_bytes
@@ -31,7 +32,7 @@ def how_to_fit(job: Subject) -> Iterator[Finding]:
         name = f"{', '.join(others)} and {last}" if others else last
         claim = f"It should {'also ' * bool(number)}fit with {name}, at about {format_bytes(needed)}."
         yield Finding(
-            code="how-to-fit",
+            code=Code.HOW_TO_FIT,
             severity="info" if number else "warning",
             message=" ".join([claim, *(each.caution for each in way if each.caution)]),
             fix=join_fixes(each.fix for each in way),

@@ -8,6 +8,7 @@ from windtunnel.analysis.advice.loop import find_loop
 from windtunnel.analysis.advice.places import Site, at, frames, model_call, site
 from windtunnel.analysis.advice.subject import WORTH_A_WARNING, Subject
 from windtunnel.analysis.memory.lifetimes import Life, find_peak, least_reserved_bytes
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.trace.entries import AllocatorSettings, BackwardBegins, Entry, Launch
 from windtunnel.core.trace.notes import GraphBuilt, NotReached
@@ -37,7 +38,7 @@ def kept_across_steps(job: Subject) -> Iterator[Finding]:
     gain = Gain(memory_bytes=min(sum(map(_size, held)), job.bytes_saved(lambda life: life not in stale)))
     if _is_noticeable(job, gain):
         yield Finding(
-            code="kept-across-steps",
+            code=Code.KEPT_ACROSS_STEPS,
             severity=job.severity(gain),
             message="A result of this call is still held at the next pass's peak: a variable keeps it until it is "
             "replaced.",
@@ -63,7 +64,7 @@ def gradients_kept(job: Subject) -> Iterator[Finding]:
     gain = Gain(memory_bytes=min(sum(map(_size, old)), find_peak(job.lives)[0] - renewed))
     if _is_noticeable(job, gain) and isinstance(entry := job.entries[backward], BackwardBegins):
         yield Finding(
-            code="gradients-kept",
+            code=Code.GRADIENTS_KEPT,
             severity=job.severity(gain),
             message="The last step's gradients are held through this step's forward pass.",
             fix=_ZERO_IN_LIGHTNING if find_loop(job).library == "lightning" else _ZERO_AT_ONCE,
@@ -89,7 +90,7 @@ def evaluation_with_gradients(job: Subject) -> Iterator[Finding]:
         freed = set(made) - needed
         saved = job.bytes_saved(lambda life: life not in freed)
         yield Finding(
-            code="evaluation-with-gradients",
+            code=Code.EVALUATION_WITH_GRADIENTS,
             # A plain mistake, so it counts however much room the card has.
             severity="warning" if saved >= WORTH_A_WARNING * job.memory.needed_bytes else "info",
             message="This call keeps its activations for a backward pass that never comes."
@@ -104,7 +105,7 @@ def fp32_logits(job: Subject) -> Iterator[Finding]:
     if (loss := find_large_loss(job)) and _is_noticeable(job, gain := job.gain(resize=loss.resize)):
         logits = loss.launch.kernel.outputs[0]
         yield Finding(
-            code="fp32-logits",
+            code=Code.FP32_LOGITS,
             severity=job.severity(gain) if loss.fix else "info",
             message=f"The loss holds the logits ({' by '.join(f'{size:,}' for size in logits.shape)}) several "
             f"times over, at {format_bytes(4 * logits.numel)} in fp32. In chunks, few exist at once, and they are "
@@ -119,7 +120,7 @@ def fragmentation(job: Subject) -> Iterator[Finding]:
     gain = Gain(memory_bytes=saved_by_expandable_segments(job), change="expandable-segments")
     if (gain.memory_bytes or 0) >= WORTH_A_WARNING * job.memory.needed_bytes:
         yield Finding(
-            code="fragmentation",
+            code=Code.FRAGMENTATION,
             # Where the job does not fit, how-to-fit says whether this helps enough.
             severity="info" if job.memory.fits is False else job.severity(gain),
             message="Free memory lies in gaps between tensors, too small to use again. Expandable segments close them.",

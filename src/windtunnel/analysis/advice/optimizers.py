@@ -7,6 +7,7 @@ from pathlib import PurePath
 from windtunnel.analysis.advice.loop import at_line, find_loop
 from windtunnel.analysis.advice.places import at, frames, site
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.trace.entries import Collective, Entry, Launch, Sync
 from windtunnel.core.trace.notes import OptimizerMade
@@ -36,7 +37,7 @@ def unfused_optimizer(job: Subject) -> Iterator[Finding]:
     sites = {site(each.context) for each in updates}
     gain = job.gain(edit, lambda life: bool(life.role or site(life.context) not in sites), change="fused-optimizer")
     yield Finding(
-        code="unfused-optimizer",
+        code=Code.UNFUSED_OPTIMIZER,
         severity=job.severity(gain),
         message=f"{made[0].class_name} goes over the weights several times. Its fused kernel does so once.",
         fix=fused_fix(job, made[0]),

@@ -15,6 +15,7 @@ from windtunnel.analysis.advice import (
     tensor_cores,
 )
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 
 Rule = Callable[[Subject], Iterable[Finding]]
@@ -36,7 +37,7 @@ def advise(job: Subject) -> list[Finding]:
     """How to fit, then the warnings that have no gain since they are risks to the result, then the largest gain."""
 
     def weight(finding: Finding) -> float:
-        if finding.code == "how-to-fit":
+        if finding.code == Code.HOW_TO_FIT:
             return 2
         if finding.gain is None:
             return -1 if finding.severity == "info" else 1
@@ -54,4 +55,4 @@ def _apply(rule: Rule, job: Subject) -> list[Finding]:
             raise
         message = f"Our check {rule.__name__} failed ({type(error).__name__}: {error}), so its advice is missing."
         fix = "Please report this, with the traceback that WINDTUNNEL_DEBUG=1 prints."
-        return [Finding(code="check-failed", severity="info", message=message, fix=fix)]
+        return [Finding(code=Code.CHECK_FAILED, severity="info", message=message, fix=fix)]

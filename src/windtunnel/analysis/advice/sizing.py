@@ -9,6 +9,7 @@ from windtunnel.analysis.advice.arithmetic import products
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.timing import kernel_precision
 from windtunnel.core.hardware import Gpu, all_gpus, mig_slices
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.trace.entries import Collective
 from windtunnel.core.units.numbers import format_bytes
@@ -31,7 +32,7 @@ def smaller_card_would_do(job: Subject) -> Iterator[Finding]:
         options = [f"the cheaper {card.id}"] if card else []
         options += [f"the MIG slice {piece.id.partition(':')[2]}"] if piece else []
         yield Finding(
-            code="smaller-card-would-do",
+            code=Code.SMALLER_CARD_WOULD_DO,
             severity="info",  # The script is not at fault.
             message=f"The job needs {format_bytes(memory.needed_bytes)} and would run about as fast on "
             f"{', or on '.join(options)}.",

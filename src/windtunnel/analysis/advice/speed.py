@@ -10,6 +10,7 @@ from windtunnel.analysis.advice.loop import at_line, find_loader, find_loop
 from windtunnel.analysis.advice.optimizers import is_the_updates
 from windtunnel.analysis.advice.places import also_at, at, heaviest, model_call, owner
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.trace.entries import Collective, Copy, Entry, LoaderWait, Sync
 from windtunnel.core.trace.notes import Compilation
@@ -49,7 +50,7 @@ def synchronisation(job: Subject) -> Iterator[Finding]:
     if uploads and not find_loop(job).library:
         fix += f"\n{_SEND}  # a blocking copy waits too"
     yield Finding(
-        code="sync-in-step",
+        code=Code.SYNC_IN_STEP,
         severity=job.severity(gain) if own else "info",
         message=f"{'The host' if own else f'Inside {owner(first.context)}, the host'} waits for the GPU "
         f"{'once' if count == 1 else f'{count:,} times'} a step ({first.cause}), and the GPU then idles until new "
@@ -70,7 +71,7 @@ def launch_bound(job: Subject) -> Iterator[Finding]:
         gain, count = job.saving(launching - job.busy_seconds), job.launches.total() / len(job.window)
         in_model = [launch for launch in job.launches if launch.context.module]
         yield Finding(
-            code="launch-bound",
+            code=Code.LAUNCH_BOUND,
             severity=job.severity(gain),
             message=f"The GPU is busy {job.busy_seconds / job.step_seconds:.0%} of the step: its {count:,.0f} kernels "
             f"take {format_seconds(job.busy_seconds / count)} each, less than Python needs to launch them. "
@@ -100,7 +101,7 @@ def unpinned_copies(job: Subject) -> Iterator[Finding]:
     if size_bytes >= _MIN_COPY_BYTES or job.severity(gain) == "warning":
         place = at(largest.context)
         yield Finding(
-            code="unpinned-copy",
+            code=Code.UNPINNED_COPY,
             severity=job.severity(gain) if is_own or is_batch else "info",
             message=f"{format_bytes(size_bytes)} a step goes to the GPU "
             f"{'in a blocking copy' if largest.pinned else 'from pageable memory'}, so the host cannot work ahead."
@@ -122,7 +123,7 @@ def starving_loader(job: Subject) -> Iterator[Finding]:
     saved = min(starved - step, wait)
     gain = Gain(step_seconds=saved, step_share=saved / (step + saved))
     yield Finding(
-        code="starving-loader",
+        code=Code.STARVING_LOADER,
         # How well workers keep up depends on the cores, and the rented machine has others.
         severity="info" if workers else job.severity(gain),
         message=f"A step takes {format_seconds(step)}, and waits {format_seconds(wait)} for a loader with "

@@ -23,6 +23,7 @@ from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.memory.lifetimes import Life
 from windtunnel.analysis.timing.card import operand_dtype
 from windtunnel.core.results.advice import Reason
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Kernel
@@ -48,7 +49,7 @@ def no_mixed_precision(job: Subject) -> Iterator[Finding]:
         name, context = short_name(dtype), heaviest(job, in_fp32).context
         gain = job.gain(with_autocast(job, dtype), partial(size_under_autocast, job), change=name)
         yield Finding(
-            code="no-mixed-precision",
+            code=Code.NO_MIXED_PRECISION,
             severity=job.severity(gain),
             message=f"The model runs in fp32. This card's Tensor Cores are fastest in {name}.",
             fix=autocast_fix(job, dtype),
@@ -65,7 +66,7 @@ def tf32_off(job: Subject) -> Iterator[Finding]:
         is_cudnn = launch.kernel.backend == "cudnn"
         for_matmuls = find_loop(job).fix('torch.set_float32_matmul_precision("high")', transformers=["tf32=True"])
         yield Finding(
-            code="tf32-off",
+            code=Code.TF32_OFF,
             severity=job.severity(gain),
             message="cuDNN's TF32 is switched off, so fp32 misses the Tensor Cores."
             if is_cudnn
@@ -80,7 +81,7 @@ def double_precision(job: Subject) -> Iterator[Finding]:
     if doubles := [each for each in products(job) if operand_dtype(each.kernel) == "float64"]:
         gain = job.gain(swapping({each: [retyped(each.kernel, ["float64"], "float32")] for each in job.launches}))
         yield Finding(
-            code="fp64-arithmetic",
+            code=Code.FP64_ARITHMETIC,
             severity=job.severity(gain),
             message="Matrices are multiplied in fp64. That is NumPy's default, and seldom needed to train.",
             fix="x = torch.from_numpy(array).float()  # and model.float()",
@@ -102,7 +103,7 @@ def precision_not_on_card(job: Subject) -> Iterator[Finding]:
 
         gain = job.gain(swapping(halves | fusion.kernels()), resize if unfused or widens else None, change="fp16")
         yield Finding(
-            code="bf16-not-on-card",
+            code=Code.BF16_NOT_ON_CARD,
             severity=job.severity(gain),
             message=f"The {job.gpu.id} has Tensor Cores for fp16 and none for bf16, which runs no faster than fp32."
             + (" Attention in bf16 falls back to the math backend on it." if unfused else "")
@@ -116,7 +117,7 @@ def precision_not_on_card(job: Subject) -> Iterator[Finding]:
 def no_tensor_cores(job: Subject) -> Iterator[Finding]:
     if halves := [each for each in _missing_for(job, "no-tensor-cores") if operand_dtype(each.kernel) in HALVES]:
         yield Finding(
-            code="no-tensor-cores",
+            code=Code.NO_TENSOR_CORES,
             severity="info",
             message=f"The {job.gpu.id} has no Tensor Cores. 16 bits save memory on it, and no arithmetic.",
             **at(model_call(heaviest(job, halves).context)),
@@ -135,7 +136,7 @@ def misaligned_sizes(job: Subject) -> Iterator[Finding]:
         gain = job.gain(swapping({each: [padded(each.kernel, {size: better})] for each in sharing}))
         if _is_noticeable(job, sharing):
             yield Finding(
-                code="misaligned-size",
+                code=Code.MISALIGNED_SIZE,
                 severity=job.severity(gain),
                 message=f"A matmul has a side of {size:,}, which is not a multiple of 8. "
                 "Its rows are then not aligned, and cuBLAS takes a slower kernel.",
@@ -155,7 +156,7 @@ def channels_first(job: Subject) -> Iterator[Finding]:
             return
         layout = "channels_last_3d" if len(launch.kernel.arguments["weight"].shape) == 5 else "channels_last"
         yield Finding(
-            code="channels-first",
+            code=Code.CHANNELS_FIRST,
             severity=job.severity(gain),
             message="Channels come first here and Tensor Cores want them last, so cuDNN transposes in every call.",
             fix=f"model = model.to(memory_format=torch.{layout})",
@@ -171,7 +172,7 @@ def fp16_without_scaler(job: Subject) -> Iterator[Finding]:
         needs_more = trains_half_weights(job) or find_loop(job).library
         has_bf16 = has_tensor_cores(job.gpu, "bfloat16")
         yield Finding(
-            code="fp16-without-scaler",
+            code=Code.FP16_WITHOUT_SCALER,
             severity="warning",
             message="Backward runs in fp16 and the loss is not scaled, so small gradients silently become zero."
             + (" bf16 needs no scaler." if has_bf16 else ""),
@@ -186,7 +187,7 @@ def fp8_would_pay(job: Subject) -> Iterator[Finding]:
         gain = job.gain(swapping({each: _in_fp8(each.kernel) for each in large}))
         if job.severity(gain) == "warning":
             yield Finding(
-                code="fp8-would-pay",
+                code=Code.FP8_WOULD_PAY,
                 severity="info",  # It changes the numerics, and needs another library.
                 message="The linear layers are large enough for FP8 to pay for its casts. Check that the loss holds.",
                 fix=_CONVERT_TO_FP8,

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from windtunnel.analysis.cost.terms import Charge, Delay, Extras, Terms
 from windtunnel.core.hardware import Gpu
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.cost import BillLine, Cost, LineName
 from windtunnel.core.results.run import Time
@@ -172,19 +173,19 @@ def _margin(bill: Bill, share: float) -> BillLine:
 
 
 _NEVER_FINISHES = Finding(
-    code="never-finishes",
+    code=Code.NEVER_FINISHES,
     severity="error",
     message="Failures come so often that the job would never get from one checkpoint to the next.",
     fix="Shorten --checkpoint-every, --checkpoint-time or --restart-time.",
 )
 _NO_CHECKPOINTS = Finding(
-    code="no-checkpoints",
+    code=Code.NO_CHECKPOINTS,
     severity="warning",
     message="Failures are counted but checkpoints are not, so each failure starts the job again from its first step.",
     fix="Add --checkpoint-time: how long a save stops training, such as 2m.",
 )
 _SPOT_WITHOUT_LOSSES = Finding(
-    code="spot-loss-not-counted",
+    code=Code.SPOT_LOSS_NOT_COUNTED,
     severity="info",
     message="Spot GPUs can be taken away, and the work that this loses is not counted.",
     fix="Add --failure-every and --checkpoint-time.",
@@ -203,16 +204,16 @@ def judge(bill: Bill, terms: Terms) -> Iterator[Finding]:
         yield _NO_CHECKPOINTS
     if deadline and bill.seconds > deadline:
         message = f"It takes {format_seconds(bill.seconds)}, and the deadline is {format_seconds(deadline)}."
-        yield Finding(code="over-deadline", severity="error", message=message)
+        yield Finding(code=Code.OVER_DEADLINE, severity="error", message=message)
     if budget and bill.total and bill.total > budget:
         message = f"It costs {format_money(bill.total, currency)}, and the budget is {format_money(budget, currency)}."
-        yield Finding(code="over-budget", severity="error", message=message)
+        yield Finding(code=Code.OVER_BUDGET, severity="error", message=message)
     if terms.prices.is_spot and not terms.extras.failures:
         yield _SPOT_WITHOUT_LOSSES
 
 
 _NEAR_LIMIT = Finding(
-    code="near-limit",
+    code=Code.NEAR_LIMIT,
     severity="warning",
     message="The likeliest figure meets the deadline and the budget, but the slow end of its range does not.",
     fix="Time a few steps on the card before you commit.",
@@ -283,4 +284,4 @@ def _not_judged(why: str, terms: Terms, *, needs_length: bool) -> list[Finding]:
     names = [name for name, value in wanted.items() if value]
     message = f"Nothing can be said of {' or '.join(names)}, since {why}."
     fix = "Give --total-steps, --tokens or --epochs." if needs_length else None
-    return [Finding(code="cost-unknown", severity="warning", message=message, fix=fix)] if names else []
+    return [Finding(code=Code.COST_UNKNOWN, severity="warning", message=message, fix=fix)] if names else []

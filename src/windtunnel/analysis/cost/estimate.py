@@ -13,6 +13,7 @@ from windtunnel.analysis.cost.terms import Extras, Terms
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import PRECISIONS, Gpu, all_gpus, find_gpu
 from windtunnel.core.hardware.catalog import DEFAULT_GPU
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.cost import CostReport, Price, Scenario, Unknown
 from windtunnel.core.units.counts import format_count, format_share
@@ -276,10 +277,12 @@ def _verdicts(question: Question, formula: Formula, answer: Answer | None) -> It
 
 
 def _fix(finding: Finding, question: Question, formula: Formula, answer: Answer) -> str | None:
-    if finding.code == "over-deadline":
+    if finding.code == Code.OVER_DEADLINE:
         enough = formula.solve(answer.flops, None)
         return f"{enough.gpu_count:,} GPUs would meet it." if enough else "No number of GPUs would meet it."
-    if finding.code == "over-budget" and (flops := formula.most_flops(answer.gpu_count, budget=question.terms.budget)):
+    if finding.code == Code.OVER_BUDGET and (
+        flops := formula.most_flops(answer.gpu_count, budget=question.terms.budget)
+    ):
         tokens = _other_factor(flops, question.params)
         work = f"{format_count(tokens)} tokens" if tokens else f"{format_count(flops)} FLOPs"
         return f"The budget buys {work}, {format_share(flops / answer.flops)} of the job."

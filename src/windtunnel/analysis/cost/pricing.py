@@ -13,6 +13,7 @@ from typing import Any
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import Gpu, find_gpu
 from windtunnel.core.hardware.catalog import Offer, listed_offers
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.cost import Price
 from windtunnel.core.units.money import format_money
@@ -79,7 +80,9 @@ def misplaced_prices(prices: PriceBook, cards: Sequence[Gpu]) -> Iterator[Findin
         kin = (each for each in sorted(asked - prices.given.keys()) if _family(each) == _family(priced))
         if None not in prices.given and (meant := next(kin, None)):
             message = f"--price is for {priced}, which is not asked about. {meant} is billed at its own price."
-            yield Finding(code="price-unused", severity="warning", message=message, fix=f"Give --price {meant}=PRICE.")
+            yield Finding(
+                code=Code.PRICE_UNUSED, severity="warning", message=message, fix=f"Give --price {meant}=PRICE."
+            )
 
 
 def _family(gpu_id: str) -> str:

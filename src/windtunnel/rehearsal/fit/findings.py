@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Fit
 
@@ -10,7 +11,7 @@ def fit_findings(fit: Fit) -> Iterator[Finding]:
     values = sorted(trial.value for trial in fit.trials)
     if fit.limited_by == "no-effect":
         yield Finding(
-            code="fit-no-effect",
+            code=Code.FIT_NO_EFFECT,
             severity="error",
             message=f"{fit.option} does not change memory: it is the same from {values[0]:,} to {values[-1]:,}.",
             fix="Name the option that sets the batch of one forward pass on one GPU. "
@@ -18,7 +19,7 @@ def fit_findings(fit: Fit) -> Iterator[Finding]:
         )
     elif fit.limited_by == "levels-off":
         yield Finding(
-            code="fit-levels-off",
+            code=Code.FIT_LEVELS_OFF,
             severity="warning",
             message=f"Memory stops growing with {fit.option}, so the card was never full. "
             "Most often the data is then smaller than one batch, or the script caps the batch.",
@@ -30,7 +31,7 @@ def fit_findings(fit: Fit) -> Iterator[Finding]:
             key=lambda trial: trial.value,
         )
         yield Finding(
-            code="fit-value-failed",
+            code=Code.FIT_VALUE_FAILED,
             severity="warning",
             message=f"At {failed.value:,} there was no verdict, so from then on only powers of two were tried. "
             f"{failed.error}",
@@ -38,7 +39,7 @@ def fit_findings(fit: Fit) -> Iterator[Finding]:
         )
     elif fit.largest is None and fit.limited_by == "memory":
         yield Finding(
-            code="fit-none",
+            code=Code.FIT_NONE,
             severity="error",
             message=f"The job does not fit even with {fit.option} at 1.",
         )

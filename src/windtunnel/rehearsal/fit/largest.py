@@ -6,6 +6,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from windtunnel.analysis.memory import CONTEXT_BYTES, usable_bytes
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.run import Fit, RunReport
 from windtunnel.rehearsal.attempt import Output, Setup
 from windtunnel.rehearsal.fit.findings import fit_findings
@@ -57,7 +58,7 @@ def find_largest_fit(setup: Setup, search: Search, output: Output = "none", prog
 def add_fit(report: RunReport, fit: Fit) -> RunReport:
     """`report` is on the search's own rehearsal."""
     # At the limit the margin is narrow by design, and the recommendation is the answer to that.
-    others = [each for each in report.findings if each.code != "narrow-margin" or not fit.recommended]
+    others = [each for each in report.findings if each.code != Code.NARROW_MARGIN or not fit.recommended]
     return replace(report, largest_fit=fit.largest, fit=fit, findings=[*fit_findings(fit), *others])
 
 

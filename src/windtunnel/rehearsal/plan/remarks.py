@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from windtunnel.core.errors import InputError
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Plan
 from windtunnel.rehearsal.plan.draft import Draft
@@ -35,20 +36,20 @@ def explain_failure(message: str, draft: Draft) -> InputError | None:
 def plan_findings(plan: Plan, model: Model) -> Iterator[Finding]:
     if model.config.get("quantization_config") and plan.adapter != "qlora":
         yield Finding(
-            code="plan-unquantised",
+            code=Code.PLAN_UNQUANTISED,
             severity="warning",
             message="The checkpoint is quantised, and the plan is for the same model with whole weights.",
             fix="For the quantised one, write a script that loads it and use `windtunnel run`.",
         )
     if plan.seq and model.longest_seq and plan.seq > model.longest_seq:
         yield Finding(
-            code="plan-beyond-context",
+            code=Code.PLAN_BEYOND_CONTEXT,
             severity="warning",
             message=f"The model is made for at most {model.longest_seq:,} tokens. On more it does badly, or fails.",
         )
     if plan.precision == "fp16-true" and not (plan.inference or plan.adapter):
         yield Finding(
-            code="plan-fp16-weights",
+            code=Code.PLAN_FP16_WEIGHTS,
             severity="warning",
             message="Training fp16 weights without fp32 copies most often diverges.",
             fix="Use --precision fp16-mixed, or bf16-true.",

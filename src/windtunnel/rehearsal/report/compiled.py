@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.trace.notes import Compilation, CompileOutcome
 from windtunnel.core.trace.shared import users_line
@@ -14,36 +15,36 @@ _COMPILER_FILE = re.compile(r"torch[/\\](_dynamo[/\\](eval_frame|backends)|_func
 _WHEN_COMPILED = "Compiled code is most often faster and smaller."
 _FINDINGS: dict[CompileOutcome, Finding] = {
     "eager": Finding(
-        code="compile-eager",
+        code=Code.COMPILE_EAGER,
         severity="warning",
         message=f"torch.compile could not be rehearsed ({{}}), so the figures are eager ones. {_WHEN_COMPILED}",
         fix="If that error stems from the script, a real run meets it too.",
     ),
     "part-eager": Finding(
-        code="compile-eager",
+        code=Code.COMPILE_EAGER,
         severity="warning",
         message=f"torch.compile could not be rehearsed for {{}}, so its figures are eager ones. {_WHEN_COMPILED}",
     ),
     "refused": Finding(
-        code="compile-refused",
+        code=Code.COMPILE_REFUSED,
         severity="warning",
         message="Dynamo refused to trace {}, so its figures are eager ones. A real run is likely to stop here.",
         fix="Drop fullgraph=True, or remove what breaks the graph: TORCH_LOGS=graph_breaks names it.",
     ),
     "old-card": Finding(
-        code="compile-old-card",
+        code=Code.COMPILE_OLD_CARD,
         severity="error",
         message="torch.compile would fail here: Triton needs compute capability 7.0. The figures are eager ones.",
         fix="Switch compilation off, or take a newer card.",
     ),
     "no-cuda-graphs": Finding(
-        code="compile-no-cuda-graphs",
+        code=Code.COMPILE_NO_CUDA_GRAPHS,
         severity="warning",
         message="Compiled code was rehearsed without its CUDA graphs. They save the time of launches, "
         "and hold their memory in a pool of their own, so a real run can need more.",
     ),
     "extra-break": Finding(
-        code="compile-extra-break",
+        code=Code.COMPILE_EXTRA_BREAK,
         severity="info",
         message="The rehearsal broke a compiled graph at {}, where a real run may not, and so fuse more.",
     ),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Severity
 from windtunnel.core.results.run import Memory
 from windtunnel.core.trace.host import Saved
@@ -87,15 +88,15 @@ def coverage_findings(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
                 seen = f"the longest of {longest.samples_measured:,} of its {longest.samples:,} samples"
             message = f"Lengths vary in the {note.data} data, and the peak covers {seen}. A longer batch needs more."
             fix = "Rehearse once with every sample padded to the greatest length, or with --steps all."
-            yield _finding("longest-batch-not-reached", "warning", message, fix, None)
+            yield _finding(Code.LONGEST_BATCH_NOT_REACHED, "warning", message, fix, None)
     for stop in attempt.all(SkippingStopped)[:1]:
         why = _STOP_CAUSES[stop.cause].format(stop.error).rstrip(".")
         message = f"An epoch was cut short to reach what follows it. The script then stopped, as {why}."
         if stop.cause == "failed":
             fix = "If the short epoch is not the cause, a real run stops here too. --steps all tells."
-            yield _finding("stopped-after-epoch", "warning", message, fix, stop.stack)
+            yield _finding(Code.STOPPED_AFTER_EPOCH, "warning", message, fix, stop.stack)
         else:
-            yield _finding("stopped-after-epoch", "info", message, None, stop.stack)
+            yield _finding(Code.STOPPED_AFTER_EPOCH, "info", message, None, stop.stack)
 
 
 def _unreached_evaluation(attempt: Attempt) -> Iterator[Finding]:
@@ -103,17 +104,17 @@ def _unreached_evaluation(attempt: Attempt) -> Iterator[Finding]:
         if note.part == "evaluation" and not attempt.all(Evaluated):
             message = "The script seems to evaluate here. That was not reached, so the peak leaves it out."
             fix = "Set the script to evaluate every 2 steps or every epoch, or run with --steps all."
-            yield _finding("evaluation-not-reached", "warning", message, fix, note.stack)
+            yield _finding(Code.EVALUATION_NOT_REACHED, "warning", message, fix, note.stack)
 
 
 def _unreached_stages(attempt: Attempt) -> Iterator[Finding]:
     fix = "Rehearse the largest stage on its own, or shorten the script and run with --steps all."
     for stage in attempt.all(LaterStage):
         message = f"Later, the script seems to {_STAGES[stage.kind]} here. That may need more than these figures say."
-        yield _finding("stage-not-reached", "warning", message, fix, stage.stack)
+        yield _finding(Code.STAGE_NOT_REACHED, "warning", message, fix, stage.stack)
     for limit in attempt.all(KernelLimit):
         message = f"A rehearsal holds at most {limit.kernels:,} kernels, so the rest of the script was not reached."
-        yield _finding("stage-not-reached", "warning", message, "Shorten the script's epochs.", limit.stack)
+        yield _finding(Code.STAGE_NOT_REACHED, "warning", message, "Shorten the script's epochs.", limit.stack)
 
 
 def _projections(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
@@ -123,7 +124,7 @@ def _projections(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
             f"generate() was cut short, with {tokens:,} tokens to go. The peak counts {format_bytes(size_bytes)} "
             "for their cache, as if no text ended early."
         )
-        yield _finding("generation-projected", "info", message, "--steps all generates every token.", stack)
+        yield _finding(Code.GENERATION_PROJECTED, "info", message, "--steps all generates every token.", stack)
     if (gathered := _projected(attempt, "evaluation")) and gathered.size_bytes >= _MIN_REPORTED_BYTES:
         _, batches, size_bytes, stack = gathered
         message = (
@@ -132,7 +133,7 @@ def _projections(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
             + ("." if memory.fits else ", for which the card has no room.")
         )
         fix = "Move them to the host. In Trainer, set eval_accumulation_steps or preprocess_logits_for_metrics."
-        yield _finding("evaluation-accumulates", "warning", message, fix, stack)
+        yield _finding(Code.EVALUATION_ACCUMULATES, "warning", message, fix, stack)
 
 
 def _finding(code: str, severity: Severity, message: str, fix: str | None, stack: Frame | None) -> Finding:

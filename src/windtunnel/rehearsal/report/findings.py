@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from windtunnel.core.allocator import Settings
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Memory
 from windtunnel.core.trace.entries import Alloc, AllocatorSettings, MemoryFraction
@@ -12,15 +13,18 @@ from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
 
 _NOT_REACHED = {
-    "training-not-reached": (
+    "training": (
+        Code.TRAINING_NOT_REACHED,
         "The source speaks of training, but no optimizer was made. If it trains later, that needs more memory.",
         "Run with --steps all, or shorten the evaluation that comes first.",
     ),
-    "module-not-reached": (
+    "module": (
+        Code.MODULE_NOT_REACHED,
         "A module ({}) has weights on the GPU and was never called. If it runs later, that may need more memory.",
         "Run with --steps all, or shorten what comes first.",
     ),
-    "optimizer-not-reached": (
+    "optimizer": (
+        Code.OPTIMIZER_NOT_REACHED,
         "An optimizer ({}) was made and never stepped, so its state is not counted.",
         "If it steps later, run with --steps all, or shorten what comes first.",
     ),
@@ -31,7 +35,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
     if failure := memory.first_failure:
         total = format_bytes(memory.needed_bytes)
         yield Finding(
-            code="out-of-memory",
+            code=Code.OUT_OF_MEMORY,
             severity="error",
             message=f"Memory runs out here, in step {failure.step} ({failure.phase}). "
             + (f"The job needs {total} in all." if is_complete else "The rehearsal did not reach its peak.")
@@ -43,7 +47,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
     if growth := memory.growth:
         has_ended = attempt.end is not None and attempt.end.reason == "script-ended" and memory.fits
         yield Finding(
-            code="memory-growth",
+            code=Code.MEMORY_GROWTH,
             severity="warning" if growth.overflow_step < horizon_steps else "info",
             message=f"Memory grows by {format_bytes(growth.bytes_per_step)} a step, most of it allocated here. "
             f"At that rate the card is full in step {growth.overflow_step:,}"
@@ -55,7 +59,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
     is_waiting = any(note.what in ("training", "optimizer") for note in attempt.all(NotReached))
     if memory.fits is None and attempt.end and attempt.end.reason == "budget" and not is_waiting:
         yield Finding(
-            code="memory-unsettled",
+            code=Code.MEMORY_UNSETTLED,
             severity="warning",
             message=f"Memory had not settled after {len(attempt.steps.ends)} steps, so later ones may need more.",
             fix="Run with --steps all, or start the script at its largest batch.",
@@ -64,7 +68,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
         )
     if memory.is_narrow and is_complete:
         yield Finding(
-            code="narrow-margin",
+            code=Code.NARROW_MARGIN,
             severity="warning",
             message="The margin is within our error: another driver, cuDNN algorithm or batch could reverse it.",
             fix="Leave a tenth of the card free, or try it on the card before you commit to a long run.",
@@ -76,7 +80,7 @@ def recovery_findings(attempt: Attempt, positions: list[int]) -> Iterator[Findin
         file, line = users_line(first.context.stack)
         times = "once" if len(positions) == 1 else f"{len(positions)} times"
         yield Finding(
-            code="out-of-memory-caught",
+            code=Code.OUT_OF_MEMORY_CAUGHT,
             severity="warning",
             message=f"The script ran out of memory {times}, first here, and caught the error. "
             "The verdict is on what it did next.",
@@ -93,15 +97,14 @@ def note_findings(attempt: Attempt) -> Iterator[Finding]:
                 f"{kernel.name} is a custom kernel. Its outputs are counted, but not its arithmetic or any memory "
                 "that it takes inside."
             )
-            yield Finding(code="opaque-kernel", severity="warning", message=message, file=file, line=line)
+            yield Finding(code=Code.OPAQUE_KERNEL, severity="warning", message=message, file=file, line=line)
     for note in attempt.all(NotReached):
-        code = f"{note.what}-not-reached"
-        message, fix = _NOT_REACHED[code]
+        code, message, fix = _NOT_REACHED[note.what]
         yield Finding(code=code, severity="warning", message=message.format(note.class_name), fix=fix)
     for settings in attempt.all(AllocatorSettings):
         if unmodelled := Settings.parse(settings.text).unmodelled:
             message = f"The allocator's model leaves out {', '.join(unmodelled)}, so reserved memory may differ."
-            yield Finding(code="allocator-setting-ignored", severity="warning", message=message)
+            yield Finding(code=Code.ALLOCATOR_SETTING_IGNORED, severity="warning", message=message)
 
 
 def _describe_cap(attempt: Attempt) -> str:

@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Severity
 from windtunnel.core.trace.entries import Guess
 from windtunnel.rehearsal.attempt import Attempt
@@ -15,7 +16,7 @@ _MESSAGES = {
     "branch": "A value read from the GPU may steer a branch. It was guessed as {}, as in a healthy run.",
     "health-check": "The script checks for NaN or infinity here, and was told that there is none.",
 }
-_CODES = {"shape": "guessed-shape", "routing": "guessed-routing", "size": "guessed-shape"}
+_CODES = {"shape": Code.GUESSED_SHAPE, "routing": Code.GUESSED_ROUTING, "size": Code.GUESSED_SHAPE}
 _SAVES = re.compile(r"_?save|.*state_dict")
 
 
@@ -36,7 +37,7 @@ def notable_guesses(attempt: Attempt) -> list[Finding]:
             use = "size" if use == "shape" and guess.kind != "shape" else use
             line = frames[0].users()
             findings[use, line.file, line.line] = Finding(
-                code=_CODES.get(use, "guessed-branch"),
+                code=_CODES.get(use, Code.GUESSED_BRANCH),
                 severity=_severity(guess, use),
                 message=_MESSAGES[use].format(guess.value),
                 file=line.file,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Memory
 from windtunnel.core.trace.notes import MissingPatch, PagedState, Simplification, SimplificationKind, UnseenKernel
@@ -11,10 +12,16 @@ from windtunnel.rehearsal.attempt import Attempt
 
 _MAX_NAMED = 4
 _UNSEEN_KERNELS = {
-    "triton-kernel": "Triton kernels were not run: {}. Memory is unaffected, since torch allocates for them. Time and "
-    "cost count only the moving of their tensors, so are too low if they multiply matrices.",
-    "extension-kernel": "Compiled extensions were given GPU tensors: {}. Memory counts what they allocate through "
-    "torch, and nothing else. Time and cost leave out their own kernels, so are too low.",
+    "triton": (
+        Code.TRITON_KERNEL,
+        "Triton kernels were not run: {}. Memory is unaffected, since torch allocates for them. Time and "
+        "cost count only the moving of their tensors, so are too low if they multiply matrices.",
+    ),
+    "extension": (
+        Code.EXTENSION_KERNEL,
+        "Compiled extensions were given GPU tensors: {}. Memory counts what they allocate through "
+        "torch, and nothing else. Time and cost leave out their own kernels, so are too low.",
+    ),
 }
 _ASSUMPTIONS: dict[SimplificationKind, str] = {
     "weights-not-downloaded": "Of the checkpoint on the Hub, only the header with its shapes was downloaded.",
@@ -24,15 +31,15 @@ _ASSUMPTIONS: dict[SimplificationKind, str] = {
 
 
 def library_findings(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
-    for code in _UNSEEN_KERNELS:
-        if kernels := [kernel for kernel in attempt.all(UnseenKernel) if code == f"{kernel.kind}-kernel"]:
-            yield _unseen_kernels(code, kernels)
+    for kind, (code, wording) in _UNSEEN_KERNELS.items():
+        if kernels := [kernel for kernel in attempt.all(UnseenKernel) if kernel.kind == kind]:
+            yield _unseen_kernels(code, wording, kernels)
     if paged := attempt.all(PagedState):
         yield _paged_state(sum(state.size_bytes for state in paged), memory)
     if assumed := [note for note in attempt.all(Simplification) if note.kind == "flash-attn-assumed"]:
         file, line = users_line(assumed[0].stack)
         yield Finding(
-            code="flash-attn-assumed",
+            code=Code.FLASH_ATTN_ASSUMED,
             severity="warning",
             message="The script needs flash-attn, which is not installed here. It was rehearsed as if it were.",
             fix="Install flash-attn on the machine that you rent.",
@@ -55,9 +62,9 @@ def _some_of(names: list[str]) -> str:
     return ", ".join(names[:_MAX_NAMED]) + more
 
 
-def _unseen_kernels(code: str, notes: list[UnseenKernel]) -> Finding:
+def _unseen_kernels(code: str, wording: str, notes: list[UnseenKernel]) -> Finding:
     names = _some_of([note.name for note in notes])
-    message = f"{_UNSEEN_KERNELS[code].format(names)} Their Tensor Core use and determinism are unknown."
+    message = f"{wording.format(names)} Their Tensor Core use and determinism are unknown."
     file, line = users_line(notes[0].stack)
     return Finding(code=code, severity="warning", message=message, file=file, line=line)
 
@@ -65,7 +72,7 @@ def _unseen_kernels(code: str, notes: list[UnseenKernel]) -> Finding:
 def _paged_state(size_bytes: int, memory: Memory) -> Finding:
     has_room = memory.peak_process_bytes + size_bytes <= memory.capacity_bytes
     return Finding(
-        code="paged-optimizer",
+        code=Code.PAGED_OPTIMIZER,
         severity="info" if has_room else "warning",
         message=f"The peak leaves out {format_bytes(size_bytes)} of paged optimizer state, as torch's own count does. "
         + (

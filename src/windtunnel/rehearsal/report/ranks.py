@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Ranks, Traffic
 from windtunnel.core.trace.entries import Collective, Outside
@@ -37,7 +38,7 @@ def world_findings(attempt: Attempt, world: World, *, is_complete: bool) -> Iter
         return
     if is_complete and is_alone(attempt):
         yield Finding(
-            code="ranks-unused",
+            code=Code.RANKS_UNUSED,
             severity="warning",
             message=f"The script never speaks to another rank, so {world.gpus:,} GPUs would run separate "
             "copies of it, or all crowd onto the first. The figures are those of one GPU on its own.",
@@ -45,7 +46,7 @@ def world_findings(attempt: Attempt, world: World, *, is_complete: bool) -> Iter
         )
     elif is_complete and trains_apart(attempt):
         yield Finding(
-            code="gradients-not-shared",
+            code=Code.GRADIENTS_NOT_SHARED,
             severity="warning",
             message="No gradients or activations passed between the ranks after the first step, so each trains a model "
             "of its own.",
@@ -53,7 +54,7 @@ def world_findings(attempt: Attempt, world: World, *, is_complete: bool) -> Iter
         )
     if any(each.operation in ("send", "recv") for each in _last_step(attempt)):
         yield Finding(
-            code="ranks-differ",
+            code=Code.RANKS_DIFFER,
             severity="warning",
             message=f"Ranks pass tensors to one another, as pipeline stages do. The verdict is for rank {world.rank} "
             "alone, and another may need more memory or time.",
@@ -63,7 +64,7 @@ def world_findings(attempt: Attempt, world: World, *, is_complete: bool) -> Iter
         if note.kind == "message-not-received":
             file, line = users_line(note.stack)
             message = "Another rank was to broadcast objects here, and its rehearsal did not. This rank kept its own."
-            yield Finding(code="message-not-received", severity="warning", message=message, file=file, line=line)
+            yield Finding(code=Code.MESSAGE_NOT_RECEIVED, severity="warning", message=message, file=file, line=line)
 
 
 def world_assumptions(attempt: Attempt, world: World) -> Iterator[str]:
