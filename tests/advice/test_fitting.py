@@ -4,10 +4,9 @@ import sys
 from importlib.util import find_spec
 from types import SimpleNamespace
 
-import msgspec
 import pytest
 
-from windtunnel.core.results.common import Finding
+import windtunnel
 from windtunnel.rehearsal.plan.fixes import with_options
 
 MODEL = """\
@@ -104,9 +103,10 @@ def test_the_fix_is_given_once_and_each_other_way_has_its_own(report):
     assert "call of a Block" in ways(before)[1]["fix"]
 
 
-def test_plan_still_understands_the_wording_of_the_ways(report):
+def test_plan_turns_each_way_into_its_options(run, script):
     plan = SimpleNamespace(batch_size=6, accumulate=1, inference=False, attention=None)
-    fixes = [with_options(msgspec.convert(each, Finding), plan).fix for each in ways(report(LOOP, "l4"))]
+    findings = windtunnel.rehearse(script(LOOP), gpu="l4", steps=3).findings
+    fixes = [with_options(each, plan).fix for each in findings if each.code == "how-to-fit"]
     assert fixes == ["--batch-size 2 --accumulate 3", "--checkpointing"]
 
 

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import fields
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.core.results.run import RunReport
 from windtunnel.rehearsal.plan import Choices, draft_plan, rehearse_plan
 from windtunnel.rehearsal.policy import Policy, apply_policy
@@ -33,21 +34,24 @@ def test_a_plans_own_findings_fail_it_and_can_be_ignored(report):
     assert judged.ignored == ["tf32-off", "plan-beyond-context"]
 
 
+BATCH = Fix(code="batch_size = 2\n(loss / 4).backward()").making("batch-size", 2)
+CHECKPOINTS = Fix(code="model.gradient_checkpointing_enable()").making("checkpointing")
+
+
 @pytest.mark.parametrize(
-    ("code", "way", "lines", "fix"),
+    ("given", "fix"),
     [
         (
-            "how-to-fit",
-            "batches of 2, the loss in chunks and checkpointing",
-            "batch_size = 2\n(loss / 4).backward()\n# step()\nliger_kernel\nmodel.gradient_checkpointing_enable()",
+            join_fixes(BATCH, Fix(code="liger_kernel"), CHECKPOINTS),
             "--batch-size 2 --accumulate 12 --checkpointing\nliger_kernel",
         ),
-        ("how-to-fit", "an 8-bit optimizer", "bitsandbytes.optim.AdamW8bit(...)", "--optimizer adamw-8bit"),
-        ("how-to-fit", "expandable segments", "export PYTORCH_ALLOC_CONF", "export PYTORCH_ALLOC_CONF"),
-        ("no-mixed-precision", "", "with torch.autocast(torch.float16):\nscaler = ...", "--precision fp16"),
-        ("smaller-card-would-do", "", "windtunnel run --gpu l4 ...", "--gpu l4"),
+        (Fix(code="AdamW8bit(...)").making("8-bit-optimizer"), "--optimizer adamw-8bit"),
+        (Fix("", "export PYTORCH_ALLOC_CONF").making("expandable-segments"), "export PYTORCH_ALLOC_CONF"),
+        (Fix(code="with torch.autocast(torch.float16):\nscaler = ...").making("fp16"), "--precision fp16"),
+        (Fix("", "windtunnel run --gpu l4 ...").making("gpu", "l4"), "--gpu l4"),
+        (Fix(code='attn_implementation="sdpa"').making("fused-attention"), 'attn_implementation="sdpa"'),
     ],
 )
-def test_a_fix_names_plans_options_where_it_has_them(report, code, way, lines, fix):
-    finding = Finding(code=code, severity="warning", message=f"It should fit with {way}, at about 9 GiB.", fix=lines)
+def test_a_fix_names_plans_options_where_it_has_them(report, given, fix):
+    finding = Finding(code="how-to-fit", severity="warning", message="", fix=given)
     assert report([finding], batch_size=8, accumulate=3).findings[0].fix == fix

@@ -3,7 +3,15 @@
 from typing import Any
 
 
-class InputError(Exception):
+class _Failure(Exception):
+    """A problem, and the advice that follows it in the message. A caller that has other advice keeps the problem."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(f"{problem} {advice}" if advice else problem)
+        self.problem = problem
+
+
+class InputError(_Failure):
     """The input is unusable, or torch is missing. Exit status 2."""
 
 
@@ -15,10 +23,10 @@ class WriteError(InputError):
         self.report = report
 
 
-class NoVerdictError(Exception):
+class NoVerdictError(_Failure):
     """The script failed or could not be run to an answer. Exit status 3."""
 
-    def __init__(self, message: str, *, file: str | None = None, line: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, problem: str, advice: str = "", *, file: str | None = None, line: int | None = None) -> None:
+        super().__init__(problem, advice)
         self.file = file
         self.line = line

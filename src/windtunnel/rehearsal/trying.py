@@ -86,9 +86,8 @@ def _with_rehearsed_gain(finding: Finding, tried: Tried) -> Finding:
     if before.step_seconds and after.step_seconds:
         saved = before.step_seconds - after.step_seconds
         rehearsed = replace(rehearsed, step_seconds=saved, step_share=saved / before.step_seconds)
-    if finding.code == Code.HOW_TO_FIT:
+    if finding.code == Code.HOW_TO_FIT and finding.fix:
         verdict = {True: "fits", False: "still does not fit", None: "fits so far, with no verdict"}[after.fits]
         message = f"Rehearsed with {' and '.join(tried.changes)}, it {verdict}, at {format_bytes(after.needed_bytes)}."
-        cautions = finding.message.partition(". ")[2]
-        finding = replace(finding, message=f"{message} {cautions}".rstrip())
+        finding = replace(finding, message=f"{message} {finding.fix.caution}".rstrip())
     return replace(finding, gain=rehearsed)

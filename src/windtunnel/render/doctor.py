@@ -46,7 +46,7 @@ def show_doctor(console: Console, report: DoctorReport) -> None:
 
 def _show_plan(console: Console, plan: InstallPlan) -> None:
     console.print(f"\nInstall torch {plan.torch} for CUDA {plan.cuda}{_needs(plan.oldest_driver, plan.python_range)}:")
-    print_commands(console, plan.install.split("\n"))
+    print_commands(console, [plan.install])
     if plan.toolkit_needed:
         console.print("\nA system CUDA toolkit is needed, to compile extensions. Unless a devel image brings it:")
     else:
@@ -64,8 +64,8 @@ def _show_upgrade(console: Console, upgrade: Upgrade) -> None:
     adds = f", which adds {', '.join(upgrade.unlocks)}" if upgrade.unlocks else ""
     _show_step(console, f"To torch {upgrade.torch} for CUDA {upgrade.cuda}{needs}{adds}.")
     if upgrade.driver_fix:
-        _show_step(console, *upgrade.driver_fix.split("\n"))
-    _show_step(console, "Replace torch:", *upgrade.install.split("\n"))
+        _show_step(console, upgrade.driver_fix.text, *upgrade.driver_fix.commands)
+    _show_step(console, "Replace torch:", upgrade.install)
     if upgrade.extensions:
         again = f"Then install {' and '.join(upgrade.extensions)} again, for the new torch"
         how = ". A build needs the toolkit, from NVIDIA's repository:" if upgrade.extension_steps else "."

@@ -5,12 +5,17 @@ import json
 import msgspec
 
 from windtunnel.core.results.common import Report, Status
+from windtunnel.core.results.fix import encode_fix
 
 SCHEMA = 1
 
 
 def report_as_json(command: str, report: Report, file_failure: str | None = None) -> str:
-    fields = {name: value for name, value in msgspec.to_builtins(report).items() if not name.startswith("_")}
+    fields = {
+        name: value
+        for name, value in msgspec.to_builtins(report, enc_hook=encode_fix).items()
+        if not name.startswith("_")
+    }
     if file_failure:
         fields["error"] = _error(file_failure, Status.UNUSABLE_INPUT)
     return _dump({"schema": SCHEMA, "command": command, **fields})

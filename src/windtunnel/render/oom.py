@@ -132,12 +132,12 @@ def show_oom(console: Console, report: OomReport) -> None:
         print_snapshot(console, report.snapshot)
     if report.readings:
         print_readings(console, report.readings, report.forecasts)
-    for finding in report.findings:
-        if finding.message == cause.summary and finding.fix:
-            advice, *commands = finding.fix.split("\n")
+    for position, finding in enumerate(report.findings):
+        # A failure's first finding is its cause, which the heading has stated.
+        if position == 0 and report.failure and finding.fix:
             console.print(Text("\nWhat to do", "bold green"))
-            console.print(Padding(plain(advice), (0, 0, 0, 2), expand=False))
-            print_commands(console, commands, indent=4)
+            console.print(Padding(plain(finding.fix.text), (0, 0, 0, 2), expand=False))
+            print_commands(console, [finding.fix.to_paste], indent=4)
         else:
             print_with_commands(console, finding)
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import Fit, Host, Memory, Plan, PlanReport, Ranks, RunReport, Time, TimeShare, Traffic
-from windtunnel.core.units.numbers import format_bytes
+from windtunnel.core.units.numbers import bytes_in_unit, format_bytes
 from windtunnel.render.advice import show_judgement, show_kernels, show_tried
 from windtunnel.render.cost import cost_rows, print_bill
 from windtunnel.render.guard import describe_guard
@@ -136,8 +136,8 @@ def _details(host: Host) -> list[str]:
 
 
 def _about(size_bytes: int) -> str:
-    number, _, unit = format_bytes(size_bytes).partition(" ")
-    return f"{float(f'{float(number):.2g}'):g} {unit}"
+    value, unit = bytes_in_unit(size_bytes)
+    return f"{two_digits(value):g} {unit}"
 
 
 _TOP_KINDS = 3

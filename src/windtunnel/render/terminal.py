@@ -16,8 +16,9 @@ from rich.text import Text
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.common import Finding, Gain
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.units.money import format_money
-from windtunnel.core.units.numbers import format_bytes, format_seconds
+from windtunnel.core.units.numbers import format_bytes, format_seconds, seconds_in_unit
 
 _MIN_SHARE, _MIN_BYTES = 0.005, 1 << 20
 
@@ -69,8 +70,8 @@ def money_range(amounts: tuple[float, float], currency: str) -> str:
 
 def _number_and_unit(seconds: float) -> tuple[str, str]:
     # Rounded before the unit is chosen where the units are decimal, so that 999 ms becomes 1.0 s.
-    number, unit = format_seconds(two_digits(seconds) if seconds < 100 else seconds).split()
-    value = two_digits(float(number.replace(",", "")))
+    value, unit = seconds_in_unit(two_digits(seconds) if seconds < 100 else seconds)
+    value = two_digits(value)
     return f"{value:,.{int(value < 10)}f}", unit
 
 
@@ -210,13 +211,13 @@ def print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequen
 
 
 def print_commands(console: Console, commands: Iterable[str], indent: int = 2) -> None:
-    for command in commands:
-        console.print(plain(" " * indent + command, "cyan"), soft_wrap=True)
+    for line in "\n".join(commands).splitlines():
+        console.print(plain(" " * indent + line, "cyan"), soft_wrap=True)
 
 
 def print_with_commands(console: Console, finding: Finding) -> None:
-    """A finding whose fix is one line of advice, and then commands."""
-    advice, *commands = (finding.fix or "").split("\n")
+    """A finding, with the commands and code of its fix on lines that are never wrapped."""
+    fix = finding.fix or Fix()
     console.print()
-    print_findings(console, [replace(finding, fix=advice)])
-    print_commands(console, commands, _FIX_INDENT)
+    print_findings(console, [replace(finding, fix=Fix(fix.text))])
+    print_commands(console, [fix.to_paste], _FIX_INDENT)

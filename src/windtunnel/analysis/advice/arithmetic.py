@@ -1,6 +1,7 @@
 """How much of a step runs on the Tensor Cores, and why the rest does not."""
 
 from collections import defaultdict
+from typing import Literal
 
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.timing import kernel_precision
@@ -24,6 +25,10 @@ def best_half(gpu: Gpu) -> str | None:
 
 def short_name(dtype: str) -> str:
     return _NAMES.get(dtype, dtype)
+
+
+def half_name(dtype: str) -> Literal["bf16", "fp16"]:
+    return "bf16" if dtype == "bfloat16" else "fp16"
 
 
 def why_not(kernel: Kernel, gpu: Gpu) -> Reason | None:

@@ -13,10 +13,12 @@ from windtunnel.analysis.advice.attention_calls import (
 from windtunnel.analysis.advice.edits import fused_attention, swapping
 from windtunnel.analysis.advice.fusion import Fusion, lacks_bf16
 from windtunnel.analysis.advice.places import also_at, at, heaviest, owner, site
-from windtunnel.analysis.advice.sdpa import USE_FUSED_BACKENDS, fix_for, is_multihead, refusal
+from windtunnel.analysis.advice.sdpa import USE_FUSED_BACKENDS, fused_code, is_multihead, refusal
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
+from windtunnel.core.results.fix import Fix
+from windtunnel.core.trace.causes import Refusal
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Kernel, TensorSpec
 
@@ -25,19 +27,19 @@ _MAX_KERNELS_AFTER_A_COPY = 12
 
 def written_by_hand(job: Subject) -> Iterator[Finding]:
     """One finding for each fix, since an encoder's attention and a decoder's need different calls."""
-    for fix, calls in _by(job, "by-hand", lambda call: fix_for(job, call)).items():
+    for code, calls in _by(job, "by-hand", lambda call: fused_code(job, call)).items():
         context = heaviest(job, (call.softmax for call in calls)).context
         gain, place = _gain_of_fusing(job, calls), at(context)
         who = f"{owner(context)} writes attention out" if owner(context) else "Attention is written out here"
         yield Finding(
             code=Code.ATTENTION_BY_HAND,
-            severity=job.severity(gain) if fix else "info",
+            severity=job.severity(gain) if code else "info",
             message=f"{'MultiheadAttention is asked for its weights' if is_multihead(calls[0]) else who}, so the "
             "whole matrix of scores is stored and read several times. A fused kernel never stores it"
-            + ("." if fix else ", but we know of none that takes this one's place.")
+            + ("." if code else ", but we know of none that takes this one's place.")
             + also_at((call.softmax.context for call in calls), place),
-            fix=fix,
-            gain=gain if fix else None,
+            fix=Fix(code=code).making("fused-attention") if code else None,
+            gain=gain if code else None,
             **place,
         )
 
@@ -48,12 +50,13 @@ def math_fallback(job: Subject) -> Iterator[Finding]:
             continue
         launch = heaviest(job, (call.softmax for call in calls))
         gain, place = _gain_of_fusing(job, calls), at(launch.context)
+        code = fused_code(job, calls[0])
         yield Finding(
             code=Code.ATTENTION_MATH_FALLBACK,
             severity=job.severity(gain),
             message="This attention silently falls back to the math backend, which stores all its scores in fp32. "
             f"Refused: {_describe_refusals(launch.kernel)}.{also_at((call.softmax.context for call in calls), place)}",
-            fix=fix_for(job, calls[0]),
+            fix=Fix(code=code) if code else None,
             gain=gain,
             **place,
         )
@@ -63,7 +66,7 @@ def mask_rules_out_flash(job: Subject) -> Iterator[Finding]:
     calls = [
         launch
         for launch in job.launches
-        if is_fused_attention(launch.kernel) and "attn_mask" in launch.kernel.refused.get("flash", "")
+        if is_fused_attention(launch.kernel) and launch.kernel.refused.get("flash") == Refusal.MASK
     ]
     if calls:
         sites = {site(launch.context) for launch in calls}
@@ -76,7 +79,9 @@ def mask_rules_out_flash(job: Subject) -> Iterator[Finding]:
             severity="info",  # The mask's values are not known, and one for padding has to stay.
             message="The mask rules out flash attention. One that is only causal, or masks nothing, can go."
             + also_at((each.context for each in calls), place),
-            fix=None if owner(context) else "is_causal=True,  # in place of attn_mask, if that is all that it says",
+            fix=None
+            if owner(context)
+            else Fix(code="is_causal=True,  # in place of attn_mask, if that is all that it says"),
             gain=job.gain(swapping(flash)),
             **place,
         )
@@ -97,7 +102,7 @@ def heads_copied(job: Subject) -> Iterator[Finding]:
             severity="info" if owner(copies[0].context) else job.severity(gain),
             message=f"Each head of the keys and values is copied {times} times, to match the queries. "
             "The fused kernel can share them instead.",
-            fix="enable_gqa=True,  # in the call, with k and v as they were before",
+            fix=Fix(code="enable_gqa=True,  # in the call, with k and v as they were before"),
             gain=gain,
             **at(copies[0].context),
         )
@@ -109,7 +114,7 @@ def deprecated_switch(job: Subject) -> Iterator[Finding]:
             code=Code.SDP_KERNEL_DEPRECATED,
             severity="info",
             message="torch.backends.cuda.sdp_kernel is deprecated.",
-            fix=USE_FUSED_BACKENDS,
+            fix=Fix(code=USE_FUSED_BACKENDS),
             **at(note.stack),
         )
 

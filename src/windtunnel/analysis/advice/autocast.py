@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from windtunnel.analysis.advice.arithmetic import short_name
+from windtunnel.analysis.advice.arithmetic import half_name
 from windtunnel.analysis.advice.edits import HALVES, cast, retyped, swapping
-from windtunnel.analysis.advice.loop import find_loop, join_fixes
-from windtunnel.analysis.advice.scaling import KEEP_FP32, scaler_fix, trains_half_weights
+from windtunnel.analysis.advice.loop import find_loop
+from windtunnel.analysis.advice.scaling import KEEP_FP32, scaler_code, trains_half_weights
 from windtunnel.analysis.advice.subject import Edit, Subject
 from windtunnel.analysis.memory.lifetimes import Life
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Context, Kernel
 
@@ -17,17 +18,18 @@ _CAST_UP = ("layer_norm", "group_norm", "softmax", "loss", "pow", "rsqrt", "lina
 _UNTOUCHED = ("embedding", "_foreach")
 
 
-def autocast_fix(job: Subject, dtype: str) -> str:
-    name, other = short_name(dtype), next(each for each in HALVES if each != dtype)
-    fixes = [f'with torch.autocast("cuda", dtype=torch.{dtype}):  # model and loss']
+def autocast_fix(job: Subject, dtype: str) -> Fix:
+    name, other = half_name(dtype), next(each for each in HALVES if each != dtype)
+    code = f'with torch.autocast("cuda", dtype=torch.{dtype}):  # model and loss'
     if dtype == "float16" and job.trains:
-        fixes.append(scaler_fix(job))
+        code += f"\n{scaler_code(job)}"
     uses_other = any(each.kernel.flops and each.kernel.outputs[0].dtype == other for each in job.launches)
-    fixes = [find_loop(job).in_precision("\n".join(fixes), name, short_name(other) if uses_other else None)]
-    fixes += [KEEP_FP32] * trains_half_weights(job)
+    fixes = [find_loop(job).in_precision(code, name, half_name(other) if uses_other else None)]
+    if trains_half_weights(job):
+        fixes.append(Fix(code=KEEP_FP32))
     if any(each.kernel.name == "binary_cross_entropy" for each in job.launches):
-        fixes.append("nn.BCEWithLogitsLoss()  # autocast refuses Sigmoid and BCELoss")
-    return join_fixes(fixes)
+        fixes.append(Fix(code="nn.BCEWithLogitsLoss()  # autocast refuses Sigmoid and BCELoss"))
+    return join_fixes(*fixes).making(name)
 
 
 def with_autocast(job: Subject, dtype: str) -> Edit:

@@ -3,21 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from windtunnel.analysis.advice.arithmetic import best_half, short_name
+from windtunnel.analysis.advice.arithmetic import best_half, half_name
 from windtunnel.analysis.advice.edits import dropping
 from windtunnel.analysis.advice.loop import at_line, find_loop
 from windtunnel.analysis.advice.places import at, frames
-from windtunnel.analysis.advice.scaling import scaler_fix
+from windtunnel.analysis.advice.scaling import scaler_code
 from windtunnel.analysis.advice.subject import Edit, Subject
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.trace.entries import BackwardBegins, Collective
 from windtunnel.core.trace.parallelism import find_parallelism
 from windtunnel.core.units.numbers import format_seconds
 
 # Some of the last bucket is always exposed, so a little is no flaw.
 _NOTICEABLE_SHARE = 0.01
-_NO_SYNC = "with model.no_sync():  # forward and backward of all but the last batch"
+_NO_SYNC = Fix(code="with model.no_sync():  # forward and backward of all but the last batch")
 _HOOKS = "from torch.distributed.algorithms.ddp_comm_hooks import default_hooks"
 
 
@@ -44,7 +45,7 @@ def exposed_communication(job: Subject) -> Iterator[Finding]:
     )
 
 
-def _remedy(job: Subject, largest: Collective) -> tuple[str, str | None, Edit | None]:
+def _remedy(job: Subject, largest: Collective) -> tuple[str, Fix | None, Edit | None]:
     """In words, as code and as an edit."""
     tensor_groups = find_parallelism(job.window, 1).tensor_groups
     # What tensor-parallel ranks exchange is activations, which every micro-batch needs.
@@ -71,15 +72,15 @@ def _uses_ddp(job: Subject) -> bool:
     return any(frame.file.endswith("/nn/parallel/distributed.py") for each in contexts for frame in frames(each))
 
 
-def _compression_fix(job: Subject, dtype: str) -> str | None:
+def _compression_fix(job: Subject, dtype: str) -> Fix | None:
     """transformers' Trainer has no setting for it."""
-    loop, hook = find_loop(job), f"default_hooks.{short_name(dtype)}_compress_hook"
+    loop, hook = find_loop(job), f"default_hooks.{half_name(dtype)}_compress_hook"
     if loop.library == "lightning":
-        return f"{_HOOKS}\n# In the DDPStrategy of the Trainer{at_line(loop.stack)}:\nddp_comm_hook={hook},"
-    return None if loop.library else f"{_HOOKS}\nmodel.register_comm_hook(None, {hook})"
+        return Fix(code=f"{_HOOKS}\n# In the DDPStrategy of the Trainer{at_line(loop.stack)}:\nddp_comm_hook={hook},")
+    return None if loop.library else Fix(code=f"{_HOOKS}\nmodel.register_comm_hook(None, {hook})")
 
 
-def _sharded_fix(job: Subject, collective: Collective, dtype: str) -> str | None:
+def _sharded_fix(job: Subject, collective: Collective, dtype: str) -> Fix | None:
     files = [frame.file for frame in collective.context.stack.outwards()] if collective.context.stack else []
     if not any("/distributed/fsdp/" in file for file in files):
         return None
@@ -91,8 +92,8 @@ def _sharded_fix(job: Subject, collective: Collective, dtype: str) -> str | None
         f"{argument}={policy}(param_dtype=torch.{dtype}),",
     ]
     if dtype == "float16":
-        lines.append(scaler_fix(job) if is_newer else "# fp16 also needs fsdp's ShardedGradScaler.")
-    return find_loop(job).in_precision("\n".join(lines), short_name(dtype))
+        lines.append(scaler_code(job) if is_newer else "# fp16 also needs fsdp's ShardedGradScaler.")
+    return find_loop(job).in_precision("\n".join(lines), half_name(dtype)).making(half_name(dtype))
 
 
 def _before_the_last_backward(job: Subject, sums: set[Collective]) -> list[Collective]:

@@ -12,6 +12,7 @@ from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.timing import kernel_precision
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Severity
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.notes import Determinism, DeterminismMode, SharedGenerator, Unseeded
 
@@ -46,8 +47,10 @@ def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
                 code=Code.DETERMINISTIC_WOULD_RAISE,
                 severity="error",
                 message=f"On a real GPU, {_SWITCH} raises here: there is no deterministic kernel for {names}.",
-                fix="# Use another operator, or give up determinism here:\n"
-                "torch.use_deterministic_algorithms(True, warn_only=True)",
+                fix=Fix(
+                    code="# Use another operator, or give up determinism here:\n"
+                    "torch.use_deterministic_algorithms(True, warn_only=True)"
+                ),
                 **place,
             )
         else:
@@ -56,7 +59,7 @@ def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
                 code=Code.NONDETERMINISTIC_KERNEL,
                 severity=_severity(job),
                 message=f"Two runs may differ in {names}. {_SWITCH} {_OUTCOMES[outcome]}.{warning}",
-                fix=_FIXES[outcome],
+                fix=Fix(code=_FIXES[outcome]),
                 **place,
             )
 
@@ -69,7 +72,7 @@ def cudnn_benchmark(job: Subject) -> Iterator[Finding]:
             severity=_severity(job),
             message="cuDNN times its algorithms anew in each run, so two runs may take different ones. "
             "No other switch prevents that.",
-            fix="torch.backends.cudnn.benchmark = False  # it may be slower",
+            fix=Fix(code="torch.backends.cudnn.benchmark = False  # it may be slower"),
             **at(notes[-1].stack if notes else tuned[0].context),
         )
 
@@ -81,12 +84,12 @@ def unseeded_generators(job: Subject) -> Iterator[Finding]:
     if "torch" not in places and (draw := next(draws, None)):
         places["torch"] = at(draw.context)
     for name, place in places.items():
-        generator, fix = _SEEDS[name]
+        generator, code = _SEEDS[name]
         yield Finding(
             code=Code.UNSEEDED_GENERATOR,
             severity=_severity(job),
             message=f"{generator} is not seeded, so each run draws other numbers here.",
-            fix=fix,
+            fix=Fix(code=code),
             **place,
         )
 
@@ -98,7 +101,7 @@ def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
             severity="warning",
             message=f"Each worker gets a copy of the data set's generator ({note.attribute}), so all draw the same "
             "numbers. torch seeds only the global generators for each worker.",
-            fix="np.random.random()  # or any global generator, in __getitem__",
+            fix=Fix(code="np.random.random()  # or any global generator, in __getitem__"),
             **at(note.stack),
         )
 
@@ -109,7 +112,7 @@ def hash_seed_set_late(job: Subject) -> Iterator[Finding]:
             code=Code.HASH_SEED_SET_LATE,
             severity="info",
             message="Python reads PYTHONHASHSEED as it starts, so this does not fix the order of this process's sets.",
-            fix="PYTHONHASHSEED=0 python train.py",
+            fix=Fix("", "PYTHONHASHSEED=0 python train.py"),
             **at(note.stack.caller if note.stack else None),
         )
 
@@ -122,8 +125,10 @@ def tf32_across_cards(job: Subject) -> Iterator[Finding]:
             severity="info",
             message="TF32 keeps 10 bits of fp32's 23, so a card without it gives other results. "
             "Runs on one card are not affected.",
-            fix="torch.backends.cuda.matmul.allow_tf32 = False  # to compare cards\n"
-            "torch.backends.cudnn.allow_tf32 = False",
+            fix=Fix(
+                code="torch.backends.cuda.matmul.allow_tf32 = False  # to compare cards\n"
+                "torch.backends.cudnn.allow_tf32 = False"
+            ),
             **at(heaviest(job, rounded).context),
         )
 

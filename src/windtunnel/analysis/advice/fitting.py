@@ -6,12 +6,13 @@ from functools import partial
 from itertools import combinations
 from math import prod
 
-from windtunnel.analysis.advice.loop import join_fixes
 from windtunnel.analysis.advice.remedies import Remedy, list_remedies
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.memory.lifetimes import Life, find_peak
+from windtunnel.core.results.advice import CHANGES
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
+from windtunnel.core.results.fix import join_fixes
 from windtunnel.core.trace.entries import MemoryFraction
 from windtunnel.core.units.numbers import format_bytes
 
@@ -27,15 +28,16 @@ def how_to_fit(job: Subject) -> Iterator[Finding]:
     if memory.fits is not False or memory.growth or memory.needed_bytes <= _room(job) or not job.steps.steady_spans:
         return
     for number, (way, needed) in enumerate(_cheapest_ways(job)):
-        changes = [each.change for each in way if each.change]
+        fix = join_fixes(*(each.fix for each in way))
+        changes = [change.name for change in fix.changes if change.name in CHANGES]
         *others, last = (each.words for each in way)
         name = f"{', '.join(others)} and {last}" if others else last
         claim = f"It should {'also ' * bool(number)}fit with {name}, at about {format_bytes(needed)}."
         yield Finding(
             code=Code.HOW_TO_FIT,
             severity="info" if number else "warning",
-            message=" ".join([claim, *(each.caution for each in way if each.caution)]),
-            fix=join_fixes(each.fix for each in way),
+            message=f"{claim} {fix.caution}".rstrip(),
+            fix=fix,
             gain=Gain(
                 memory_bytes=memory.needed_bytes - needed,
                 change=",".join(changes) if len(changes) == len(way) else None,

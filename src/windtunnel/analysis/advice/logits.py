@@ -7,6 +7,7 @@ from windtunnel.analysis.advice.loop import find_loop
 from windtunnel.analysis.advice.places import frames, owner
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.memory.lifetimes import Life
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.core.trace.entries import BackwardBegins, Launch
 
 _MIN_CLASSES, _CHUNKS, _MEAN = 8192, 8, 1
@@ -29,7 +30,7 @@ class LargeLoss(NamedTuple):
     launch: Launch
     copies: set[Life]
     """All that is as large as the logits."""
-    fix: str | None
+    fix: Fix | None
     """None where we know no way to compute the same in chunks."""
 
     def resize(self, life: Life) -> float:
@@ -54,13 +55,14 @@ def find_large_loss(job: Subject) -> LargeLoss | None:
     return LargeLoss(launch, copies, _fix(job, launch)) if is_fp32 else None
 
 
-def _fix(job: Subject, softmax: Launch) -> str | None:
+def _fix(job: Subject, softmax: Launch) -> Fix | None:
     if owner(softmax.context):
         stack = frames(softmax.context)
         is_causal = any(frame.function == "ForCausalLMLoss" for frame in stack)
         if not is_causal or not any(_LIGERS_MODELS.search(frame.file) for frame in stack):
             return None
-        return "# pip install liger-kernel\n" + find_loop(job).fix(_LIGER, transformers=["use_liger_kernel=True"])
+        liger = find_loop(job).fix(_LIGER, transformers=["use_liger_kernel=True"])
+        return join_fixes(Fix(code="# pip install liger-kernel"), liger)
     count = softmax.kernel.outputs[0].numel
     readers = [each.kernel for each in job.launches if each.context.phase == "forward" and each.kernel.inputs]
     readers = [each for each in readers if each.inputs[0].numel == count and each.name.startswith(("nll_loss", "sum"))]
@@ -69,9 +71,10 @@ def _fix(job: Subject, softmax: Launch) -> str | None:
     if not picks or picks["weight"] or picks["reduction"] != _MEAN:
         return None
     ignored = picks["ignore_index"]
-    options = [f"ignore_index={ignored}"] * (ignored != -100)
-    options += ["label_smoothing=smoothing"] * any(each.name == "sum" for each in readers)
-    return _CHUNKED_LOSS.format(options="".join(f"{each},\n        " for each in options), ignored=ignored)
+    options = [] if ignored == -100 else [f"ignore_index={ignored}"]
+    if any(each.name == "sum" for each in readers):
+        options.append("label_smoothing=smoothing")
+    return Fix(code=_CHUNKED_LOSS.format(options="".join(f"{each},\n        " for each in options), ignored=ignored))
 
 
 def _holds_about(life: Life, count: int) -> bool:

@@ -6,11 +6,10 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.results.fix import Fix, TrainerArguments
 from windtunnel.core.trace.length import Batch
 from windtunnel.core.trace.notes import LoaderStarted, TrainerStarted
 from windtunnel.core.trace.shared import Frame, users_line
-
-_HEADING = "# Among the arguments of "
 
 
 class Loop(NamedTuple):
@@ -24,17 +23,17 @@ class Loop(NamedTuple):
     """Batches to a step. None where the library cannot be told to accumulate."""
     batch_size: int | None = None
 
-    def fix(self, otherwise: str, *, transformers: Iterable[str] = (), lightning: Iterable[str] = ()) -> str:
-        """As keyword arguments, where the library at work has some for it."""
-        arguments = list({"transformers": transformers, "lightning": lightning}.get(self.library or "", ()))
-        if not arguments:
-            return otherwise
-        return "\n".join([f"{_HEADING}{self.settings}{at_line(self.stack)}:", *(f"{each}," for each in arguments)])
+    def fix(self, code: str, *, transformers: Iterable[str] = (), lightning: Iterable[str] = ()) -> Fix:
+        """Keyword arguments where the library at work has some for it, else the code."""
+        keywords = tuple({"transformers": transformers, "lightning": lightning}.get(self.library or "", ()))
+        if not keywords:
+            return Fix(code=code)
+        return Fix(arguments=TrainerArguments(f"{self.settings}{at_line(self.stack)}", keywords))
 
-    def in_precision(self, otherwise: str, name: str, replacing: str | None = None) -> str:
+    def in_precision(self, code: str, name: str, replacing: str | None = None) -> Fix:
         """`name` is `bf16` or `fp16`. Both libraries add a scaler by themselves."""
-        flags = [f"{name}=True", *[f"{replacing}=False"] * bool(replacing)]
-        return self.fix(otherwise, transformers=flags, lightning=[f'precision="{name.removeprefix("fp")}-mixed"'])
+        flags = [f"{name}=True", f"{replacing}=False"] if replacing else [f"{name}=True"]
+        return self.fix(code, transformers=flags, lightning=[f'precision="{name.removeprefix("fp")}-mixed"'])
 
 
 def find_loop(job: Subject) -> Loop:
@@ -51,16 +50,6 @@ def find_loader(job: Subject) -> LoaderStarted | None:
         elif type(entry) is Batch and entry.loader == busiest:
             break
     return started
-
-
-def join_fixes(fixes: Iterable[str]) -> str:
-    """Several as one, with all of a trainer's arguments last, under one heading."""
-    code, arguments = [], []
-    for fix in fixes:
-        before, heading, after = fix.partition(_HEADING)
-        code += before.splitlines()
-        arguments += (heading + after).splitlines()
-    return "\n".join([*code, *dict.fromkeys(arguments)])
 
 
 def at_line(stack: Frame | None) -> str:

@@ -10,6 +10,7 @@ from windtunnel.analysis.advice.subject import WORTH_A_WARNING, Subject
 from windtunnel.analysis.memory.lifetimes import Life, find_peak, least_reserved_bytes
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.trace.entries import AllocatorSettings, BackwardBegins, Entry, Launch
 from windtunnel.core.trace.notes import GraphBuilt, NotReached
 from windtunnel.core.trace.shared import Context, Frame
@@ -42,7 +43,7 @@ def kept_across_steps(job: Subject) -> Iterator[Finding]:
             severity=job.severity(gain),
             message="A result of this call is still held at the next pass's peak: a variable keeps it until it is "
             "replaced.",
-            fix="del output  # as soon as it has been used",
+            fix=Fix(code="del output  # as soon as it has been used"),
             gain=gain,
             **at(model_call(max(held, key=_size).context)),
         )
@@ -67,7 +68,7 @@ def gradients_kept(job: Subject) -> Iterator[Finding]:
             code=Code.GRADIENTS_KEPT,
             severity=job.severity(gain),
             message="The last step's gradients are held through this step's forward pass.",
-            fix=_ZERO_IN_LIGHTNING if find_loop(job).library == "lightning" else _ZERO_AT_ONCE,
+            fix=Fix(code=_ZERO_IN_LIGHTNING if find_loop(job).library == "lightning" else _ZERO_AT_ONCE),
             gain=gain,
             **at(entry.context),
         )
@@ -95,7 +96,7 @@ def evaluation_with_gradients(job: Subject) -> Iterator[Finding]:
             severity="warning" if saved >= WORTH_A_WARNING * job.memory.needed_bytes else "info",
             message="This call keeps its activations for a backward pass that never comes."
             + ("" if notes[0].is_in_training_mode else " model.eval() does not prevent that."),
-            fix="with torch.no_grad():",
+            fix=Fix(code="with torch.no_grad():"),
             gain=Gain(memory_bytes=saved),
             **at(notes[0].stack),
         )
@@ -131,11 +132,11 @@ def fragmentation(job: Subject) -> Iterator[Finding]:
         )
 
 
-def expandable_segments_fix(job: Subject) -> str:
+def expandable_segments_fix(job: Subject) -> Fix:
     """A new value would drop the script's own settings, or be overridden by them."""
     if any(type(entry) is AllocatorSettings and entry.text for entry in job.entries):
-        return f"# Add {_EXPANDABLE} to the allocator's present settings."
-    return f"export PYTORCH_ALLOC_CONF={_EXPANDABLE}  # in the shell"
+        return Fix(code=f"# Add {_EXPANDABLE} to the allocator's present settings.").making("expandable-segments")
+    return Fix("", f"export PYTORCH_ALLOC_CONF={_EXPANDABLE}  # in the shell").making("expandable-segments")
 
 
 def saved_by_expandable_segments(job: Subject) -> int:

@@ -9,6 +9,7 @@ from windtunnel.analysis.advice.places import at, frames, site
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.core.trace.entries import Collective, Entry, Launch, Sync
 from windtunnel.core.trace.notes import OptimizerMade
 from windtunnel.core.trace.shared import Context, Kernel, TensorSpec
@@ -51,13 +52,17 @@ def fusable_optimizers(job: Subject) -> list[OptimizerMade]:
     return [] if job.uses("sparse-gradients") else [made for made in job.of(OptimizerMade) if made.is_fusable]
 
 
-def fused_fix(job: Subject, made: OptimizerMade) -> str:
+def fused_fix(job: Subject, made: OptimizerMade) -> Fix:
     fix = f"fused=True,  # in {made.class_name}{at_line(made.stack)}, in place of any foreach="
     is_setting = _is_made_by_trainer(made) and made.class_name == "AdamW"
-    return find_loop(job).fix(fix, transformers=['optim="adamw_torch_fused"'] * is_setting)
+    return (
+        find_loop(job)
+        .fix(fix, transformers=['optim="adamw_torch_fused"'] if is_setting else [])
+        .making("fused-optimizer")
+    )
 
 
-def eight_bit_fix(job: Subject) -> str | None:
+def eight_bit_fix(job: Subject) -> Fix | None:
     """For torch's Adam and AdamW, where neither weights nor state are sharded."""
     made = next((note for note in job.of(OptimizerMade) if note.class_name != "SGD"), None)
     gathered = (each for each in job.in_window() if type(each) is Collective and each.operation == "all_gather")
@@ -68,8 +73,9 @@ def eight_bit_fix(job: Subject) -> str | None:
         f"# In place of {made.class_name}{at_line(made.stack)}, with its arguments but fused=:\n"
         f"optimizer = bitsandbytes.optim.{made.class_name}8bit(...)"
     )
-    setting = ['optim="adamw_bnb_8bit"'] * _is_made_by_trainer(made)
-    return "# pip install bitsandbytes\n" + find_loop(job).fix(fix, transformers=setting)
+    setting = ['optim="adamw_bnb_8bit"'] if _is_made_by_trainer(made) else []
+    both = join_fixes(Fix(code="# pip install bitsandbytes"), find_loop(job).fix(fix, transformers=setting))
+    return both.making("8-bit-optimizer", caution="An 8-bit optimizer rounds its moments, so check the loss.")
 
 
 def is_the_updates(context: Context) -> bool:

@@ -13,15 +13,16 @@ from windtunnel.analysis.advice.autocast import autocast_fix, size_under_autocas
 from windtunnel.analysis.advice.batches import find_batch_size, has_batch_norm, sized_by_the_batch
 from windtunnel.analysis.advice.fusion import Fusion, lacks_bf16
 from windtunnel.analysis.advice.logits import find_large_loss
-from windtunnel.analysis.advice.loop import at_line, find_loader, find_loop, join_fixes
+from windtunnel.analysis.advice.loop import at_line, find_loader, find_loop
 from windtunnel.analysis.advice.memory import expandable_segments_fix, saved_by_expandable_segments
 from windtunnel.analysis.advice.optimizers import eight_bit_fix, fusable_optimizers, fused_fix
 from windtunnel.analysis.advice.places import owner
 from windtunnel.analysis.advice.scaling import trains_half_weights
-from windtunnel.analysis.advice.sdpa import fix_for
+from windtunnel.analysis.advice.sdpa import fused_code
 from windtunnel.analysis.advice.subject import Resize, Subject
 from windtunnel.analysis.memory.lifetimes import Life, find_peak
 from windtunnel.analysis.timing.card import operand_dtype
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.core.trace.notes import OwnCheckpointing, RepeatedBlock
 
 _SPLITS = (2, 3, 4, 8, 16, 32, 64)
@@ -31,7 +32,7 @@ _8_BIT_BYTES = 1 + 4 / 256
 
 class Remedy(NamedTuple):
     words: str
-    fix: str
+    fix: Fix
     cost: float
     """An order, not a measure: what costs no speed and keeps the numerics comes first."""
     resize: Resize = lambda life: 1
@@ -40,18 +41,14 @@ class Remedy(NamedTuple):
     saves_bytes: int = 0
     """Of the gaps between tensors."""
     adds_bytes: int = 0
-    change: str | None = None
-    """Its name for `--try`."""
     kind: str = ""
     """Of two remedies of one kind, only one can be taken."""
-    caution: str = ""
-    """A sentence on how it changes the training."""
 
 
 def list_remedies(job: Subject) -> Iterator[Remedy]:
     if saved := saved_by_expandable_segments(job):
         fix = expandable_segments_fix(job)
-        yield Remedy("expandable segments", fix, 1, saves_bytes=saved, change="expandable-segments")
+        yield Remedy("expandable segments", fix, 1, saves_bytes=saved)
     yield from _fused_attention(job)
     batched = sized_by_the_batch(job)
     yield from _smaller_batches(job, batched)
@@ -64,18 +61,19 @@ def list_remedies(job: Subject) -> Iterator[Remedy]:
 
 def _fused_attention(job: Subject) -> Iterator[Remedy]:
     calls = [call for call in find_unfused(job) if call.backend != "math" or not lacks_bf16(job, call)]
-    if fixes := {call: fix for call in calls if (fix := fix_for(job, call))}:
+    if fixes := {call: fix for call in calls if (fix := fused_code(job, call))}:
         texts = (
             fix if owner(call.softmax.context) else f"# For the attention{at_line(call.softmax.context.stack)}:\n{fix}"
             for call, fix in fixes.items()
         )
-        yield Remedy("fused attention", "\n".join(dict.fromkeys(texts)), 2, Fusion(job, fixes).resize)
+        whole = Fix(code="\n".join(dict.fromkeys(texts))).making("fused-attention")
+        yield Remedy("fused attention", whole, 2, Fusion(job, fixes).resize)
 
 
 def _mixed_precision(job: Subject) -> Iterator[Remedy]:
     if (dtype := best_half(job.gpu)) and all(operand_dtype(each.kernel) == "float32" for each in model_products(job)):
         name = short_name(dtype)
-        yield Remedy(f"{name} autocast", autocast_fix(job, dtype), 3, partial(size_under_autocast, job), change=name)
+        yield Remedy(f"{name} autocast", autocast_fix(job, dtype), 3, partial(size_under_autocast, job))
 
 
 def _loss_in_chunks(job: Subject) -> Iterator[Remedy]:
@@ -94,33 +92,33 @@ def _smaller_batches(job: Subject, batched: set[Life]) -> Iterator[Remedy]:
     def resize(split: int, life: Life) -> float:
         return 0 if life.role == "gradients" else 1 / split if life in batched else 1
 
+    caution = "Batch norm then takes its statistics from fewer samples." if has_norm else ""
     for split in filter(None, splits):
         yield Remedy(
             f"batches of {size // split:,}",
-            _batch_fix(job, size, split),
+            _batch_fix(job, size, split).making("batch-size", size // split, caution=caution),
             3 + log2(split),
             partial(resize, split),
             adds_bytes=gradient_bytes,
             kind="batch",
-            caution="Batch norm then takes its statistics from fewer samples." * has_norm,
         )
 
 
-def _batch_fix(job: Subject, size: int, split: int) -> str:
+def _batch_fix(job: Subject, size: int, split: int) -> Fix:
     loop, loader = find_loop(job), find_loader(job)
     smaller = f"batch_size = {size // split}  # in place of {size}{at_line(loader.stack) if loader else ''}"
     if not job.trains:
-        return smaller
+        return Fix(code=smaller)
     by_hand = f"(loss / {split}).backward()\n# Clip, step() and zero_grad() only after {split} times as many batches."
     if not loop.accumulation:
-        return f"{smaller}\n{by_hand}"
+        return Fix(code=f"{smaller}\n{by_hand}")
     count = loop.accumulation * split
     accumulating = loop.fix(
         by_hand,
         transformers=[f"per_device_train_batch_size={size // split}", f"gradient_accumulation_steps={count}"],
         lightning=[f"accumulate_grad_batches={count}"],
     )
-    return accumulating if loop.batch_size else join_fixes([smaller, accumulating])
+    return accumulating if loop.batch_size else join_fixes(Fix(code=smaller), accumulating)
 
 
 def _checkpointing(job: Subject, batched: set[Life]) -> Iterator[Remedy]:
@@ -151,23 +149,17 @@ def _checkpointing(job: Subject, batched: set[Life]) -> Iterator[Remedy]:
         dropped |= {life for _, life in made[count:]} - set(dict(made).values())
     if not dropped:
         return
-    yield Remedy(
-        "checkpointing",
-        _checkpointing_fix(job, dict.fromkeys(kinds.values())),
-        6.5,
-        lambda life: life not in dropped,
-        starts=remade,
-        change="checkpointing",
-        caution="Batch norm then updates its running statistics twice a pass." * has_batch_norm(job),
-    )
+    caution = "Batch norm then updates its running statistics twice a pass." if has_batch_norm(job) else ""
+    fix = _checkpointing_fix(job, dict.fromkeys(kinds.values())).making("checkpointing", caution=caution)
+    yield Remedy("checkpointing", fix, 6.5, lambda life: life not in dropped, starts=remade)
 
 
-def _checkpointing_fix(job: Subject, kinds: Iterable[str]) -> str:
+def _checkpointing_fix(job: Subject, kinds: Iterable[str]) -> Fix:
     for note in job.of(OwnCheckpointing):
         setting = f"{note.method.removesuffix('_enable')}=True"
         return find_loop(job).fix(f"model.{note.method}()  # on the transformers model", transformers=[setting])
-    return (
-        "from torch.utils.checkpoint import checkpoint\n"
+    return Fix(
+        code="from torch.utils.checkpoint import checkpoint\n"
         f"# In place of each call of a {' or '.join(kinds)}:\n"
         "x = checkpoint(block, x, use_reentrant=False)"
     )
@@ -179,7 +171,7 @@ def _leaner_optimizers(job: Subject) -> Iterator[Remedy]:
 
     for note in fusable_optimizers(job)[:1]:
         fix = fused_fix(job, note)
-        yield Remedy("a fused optimizer", fix, 1.1, without_scratch, change="fused-optimizer", kind="optimizer")
+        yield Remedy("a fused optimizer", fix, 1.1, without_scratch, kind="optimizer")
     if fix_8_bit := eight_bit_fix(job):
         share = _8_BIT_BYTES / (2 if trains_half_weights(job) else 4)
         # transformers' Trainer keeps the state of embeddings in fp32.
@@ -191,5 +183,4 @@ def _leaner_optimizers(job: Subject) -> Iterator[Remedy]:
                 return without_scratch(life)
             return 4 * share if life.module in whole else share
 
-        caution = "An 8-bit optimizer rounds its moments, so check the loss."
-        yield Remedy("an 8-bit optimizer", fix_8_bit, 12, resize, kind="optimizer", caution=caution)
+        yield Remedy("an 8-bit optimizer", fix_8_bit, 12, resize, kind="optimizer")

@@ -17,6 +17,7 @@ from windtunnel.analysis.advice import (
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 
 Rule = Callable[[Subject], Iterable[Finding]]
 
@@ -55,4 +56,4 @@ def _apply(rule: Rule, job: Subject) -> list[Finding]:
             raise
         message = f"Our check {rule.__name__} failed ({type(error).__name__}: {error}), so its advice is missing."
         fix = "Please report this, with the traceback that WINDTUNNEL_DEBUG=1 prints."
-        return [Finding(code=Code.CHECK_FAILED, severity="info", message=message, fix=fix)]
+        return [Finding(code=Code.CHECK_FAILED, severity="info", message=message, fix=Fix(fix))]

@@ -16,10 +16,11 @@ _UNSCALING = ("mul_", "div_", "_foreach_mul_", "_foreach_div_")
 _MIN_SCALE = 128
 
 
-def scaler_fix(job: Subject) -> str:
-    """Scaled gradients would be clipped to almost nothing."""
+def scaler_code(job: Subject) -> str:
+    """The lines that add a GradScaler. Gradients that are still scaled would be clipped to almost nothing."""
     lines = ['scaler = torch.amp.GradScaler("cuda")  # once, before the loop', "scaler.scale(loss).backward()"]
-    lines += ["scaler.unscale_(optimizer)  # before the gradients are clipped"] * any(map(_clips, job.launches))
+    if any(map(_clips, job.launches)):
+        lines.append("scaler.unscale_(optimizer)  # before the gradients are clipped")
     return "\n".join([*lines, "scaler.step(optimizer)", "scaler.update()"])
 
 

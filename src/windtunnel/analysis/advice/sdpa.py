@@ -5,6 +5,7 @@ from math import isclose, prod
 from windtunnel.analysis.advice.attention_calls import Unfused
 from windtunnel.analysis.advice.places import frames, owner
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.trace.causes import Refusal
 from windtunnel.core.trace.notes import OwnSdpa
 from windtunnel.core.trace.shared import Kernel
 
@@ -18,16 +19,16 @@ _LIBRARY_FIXES = {
     "diffusers": "from diffusers.models.attention_processor import AttnProcessor2_0\n"
     "model.set_attn_processor(AttnProcessor2_0())",
 }
-# By words of the memory-efficient backend's objection, since it is the least demanding.
+# By the memory-efficient backend's objection, since it is the least demanding.
 _FALLBACK_FIXES = {
-    "switched off": USE_FUSED_BACKENDS,
-    "batch sizes": "k, v = (t.expand(len(q), -1, -1, -1) for t in (k, v))",
-    "numbers of heads": "k, v = (t.expand(-1, q.size(1), -1, -1) for t in (k, v))",
-    "grouped-query": "k, v = (t.repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))",
-    "stride 1": "q, k, v = (t.contiguous() for t in (q, k, v))  # and the mask",
-    "multiple of": "size = q.size(-1)\nq, k, v = (F.pad(t, (0, -size % 8)) for t in (q, k, v))\n"
+    Refusal.SWITCHED_OFF: USE_FUSED_BACKENDS,
+    Refusal.BATCH_SIZES: "k, v = (t.expand(len(q), -1, -1, -1) for t in (k, v))",
+    Refusal.HEAD_COUNTS: "k, v = (t.expand(-1, q.size(1), -1, -1) for t in (k, v))",
+    Refusal.GROUPED_QUERY: "k, v = (t.repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))",
+    Refusal.STRIDE: "q, k, v = (t.contiguous() for t in (q, k, v))  # and the mask",
+    Refusal.HEAD_SIZE: "size = q.size(-1)\nq, k, v = (F.pad(t, (0, -size % 8)) for t in (q, k, v))\n"
     "# Then give the call scale=size**-0.5, and take y[..., :size].",
-    "it needs fp16": "q, k, v = q.float(), k.float(), v.float()",
+    Refusal.DTYPE: "q, k, v = q.float(), k.float(), v.float()",
 }
 _MASKS, _BIASES, _SCALES = ("masked_fill", "where"), ("add",), ("mul", "div")
 # These cast, copy, drop out or keep the softmax stable.
@@ -35,13 +36,13 @@ _HARMLESS = ("bmm", "baddbmm", "copy", "native_dropout", "amax", "max", "sub", "
 _UNDERSTOOD = (*_MASKS, *_BIASES, *_SCALES, *_HARMLESS)
 
 
-def fix_for(job: Subject, call: Unfused) -> str | None:
+def fused_code(job: Subject, call: Unfused) -> str | None:
     """None where no fused kernel is known to compute the same."""
     if call.backend == "math":
         reason = refusal(call)
-        if "4-D" in reason:
+        if reason == Refusal.NOT_4D:
             return _to_four_dimensions(call)
-        return next((fix for words, fix in _FALLBACK_FIXES.items() if words in reason), None)
+        return next((fix for known, fix in _FALLBACK_FIXES.items() if reason.startswith(known)), None)
     if is_multihead(call):
         return "need_weights=False,  # in this call, if the weights are not used"
     if call.dtype == "float64" or any(_name(each) not in _UNDERSTOOD for each in call.work):
@@ -52,7 +53,7 @@ def fix_for(job: Subject, call: Unfused) -> str | None:
 
 
 def refusal(call: Unfused) -> str:
-    return call.softmax.kernel.refused.get("efficient", "it is switched off")
+    return call.softmax.kernel.refused.get("efficient", Refusal.SWITCHED_OFF)
 
 
 def is_multihead(call: Unfused) -> bool:

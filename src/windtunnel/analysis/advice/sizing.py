@@ -11,6 +11,7 @@ from windtunnel.analysis.timing import kernel_precision
 from windtunnel.core.hardware import Gpu, all_gpus, mig_slices
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.trace.entries import Collective
 from windtunnel.core.units.numbers import format_bytes
 
@@ -36,7 +37,7 @@ def smaller_card_would_do(job: Subject) -> Iterator[Finding]:
             severity="info",  # The script is not at fault.
             message=f"The job needs {format_bytes(memory.needed_bytes)} and would run about as fast on "
             f"{', or on '.join(options)}.",
-            fix=f"windtunnel run --gpu {better.id} ...",
+            fix=Fix("", f"windtunnel run --gpu {better.id} ...").making("gpu", better.id),
             gain=Gain(cost_share=cost_share) if card else None,
         )
 

@@ -12,17 +12,18 @@ from windtunnel.analysis.advice.places import also_at, at, heaviest, model_call,
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
+from windtunnel.core.results.fix import Fix
+from windtunnel.core.trace.causes import SyncCause
 from windtunnel.core.trace.entries import Collective, Copy, Entry, LoaderWait, Sync
 from windtunnel.core.trace.notes import Compilation
 from windtunnel.core.units.numbers import format_bytes, format_seconds
 
-_UPLOAD = "copy to the device"
 _SEND = 'x = x.to("cuda", non_blocking=True)'
 _MAKE_IT_THERE = 'x = torch.full(..., device="cuda")  # or keep it in a buffer'
 _READ_LATER = "total += loss.detach()  # call .item() or print only every 50 steps"
 _SYNC_FIXES = {
-    "synchronize": "# Remove the synchronize(). To time kernels, use torch.cuda.Event.",
-    "the size of": "y = torch.where(mask, x, 0)  # a fixed shape in place of x[mask]\n"
+    SyncCause.EXPLICIT: "# Remove the synchronize(). To time kernels, use torch.cuda.Event.",
+    SyncCause.SIZE_OF: "y = torch.where(mask, x, 0)  # a fixed shape in place of x[mask]\n"
     "mean = y.sum() / mask.sum()  # since y.mean() would count the zeros",
 }
 _CUDA_GRAPHS = 'model.compile(mode="reduce-overhead")  # CUDA graphs, for fixed shapes'
@@ -43,10 +44,10 @@ def synchronisation(job: Subject) -> Iterator[Finding]:
         return
     first, removed = Counter(own or waits).most_common(1)[0][0], set(own or waits)
     # A blocking copy waits just the same, so nothing is gained until it goes too.
-    uploads = {each for each in job.in_window() if type(each) is Sync and each.cause == _UPLOAD}
+    uploads = {each for each in job.in_window() if type(each) is Sync and each.cause == SyncCause.UPLOAD}
     gain = job.gain(dropping(lambda entry: type(entry) is Sync and (entry in removed or entry in uploads)))
     count, place = round(len(own or waits) / len(job.window)), at(first.context)
-    fix = next((fix for cause, fix in _SYNC_FIXES.items() if cause in first.cause), _READ_LATER)
+    fix = next((fix for cause, fix in _SYNC_FIXES.items() if first.cause.startswith(cause)), _READ_LATER)
     if uploads and not find_loop(job).library:
         fix += f"\n{_SEND}  # a blocking copy waits too"
     yield Finding(
@@ -55,7 +56,7 @@ def synchronisation(job: Subject) -> Iterator[Finding]:
         message=f"{'The host' if own else f'Inside {owner(first.context)}, the host'} waits for the GPU "
         f"{'once' if count == 1 else f'{count:,} times'} a step ({first.cause}), and the GPU then idles until new "
         f"work is queued.{also_at((sync.context for sync in own), place)}",
-        fix=fix if own else None,
+        fix=Fix(code=fix) if own else None,
         gain=gain,
         **place,
     )
@@ -94,7 +95,7 @@ def unpinned_copies(job: Subject) -> Iterator[Finding]:
     def edit(entry: Entry) -> list[Entry]:
         if type(entry) is Copy and entry.to_device:
             return [entry._replace(pinned=True, blocking=False)]
-        return [] if type(entry) is Sync and entry.cause == _UPLOAD else [entry]
+        return [] if type(entry) is Sync and entry.cause == SyncCause.UPLOAD else [entry]
 
     gain, largest = job.gain(edit), max(slow, key=lambda each: each.size_bytes)
     is_batch, is_own = largest.size_bytes >= _MIN_COPY_BYTES or not largest.context.module, not owner(largest.context)
@@ -106,7 +107,7 @@ def unpinned_copies(job: Subject) -> Iterator[Finding]:
             message=f"{format_bytes(size_bytes)} a step goes to the GPU "
             f"{'in a blocking copy' if largest.pinned else 'from pageable memory'}, so the host cannot work ahead."
             + also_at((each.context for each in slow), place),
-            fix=_copy_fix(job, largest) if is_batch else _MAKE_IT_THERE,
+            fix=_copy_fix(job, largest) if is_batch else Fix(code=_MAKE_IT_THERE),
             gain=gain,
             **place,
         )
@@ -138,12 +139,14 @@ def starving_loader(job: Subject) -> Iterator[Finding]:
     )
 
 
-def _copy_fix(job: Subject, copy: Copy) -> str:
+def _copy_fix(job: Subject, copy: Copy) -> Fix:
     loop, loader = find_loop(job), find_loader(job)
     pin = f"pin_memory=True,  # in the DataLoader{at_line(loader.stack)}" if loader else "x = x.pin_memory()"
     # Lightning's own copies do not block.
-    lines = [pin] * (not copy.pinned) + [_SEND] * (copy.blocking or not owner(copy.context))
-    settings = ["dataloader_pin_memory=True"] * (not copy.pinned) + ['accelerator_config={"non_blocking": True}']
+    lines = [_SEND] if copy.blocking or not owner(copy.context) else []
+    settings = ['accelerator_config={"non_blocking": True}']
+    if not copy.pinned:
+        lines, settings = [pin, *lines], ["dataloader_pin_memory=True", *settings]
     return loop.fix("\n".join(lines), transformers=settings)
 
 
@@ -151,7 +154,7 @@ def _waits_in_every_step(job: Subject) -> list[Sync]:
     """A line that waits only now and then, to log, is as it should be."""
 
     def waits_in(entries: Iterable[Entry]) -> list[Sync]:
-        syncs = (each for each in entries if type(each) is Sync and each.cause != _UPLOAD)
+        syncs = (each for each in entries if type(each) is Sync and each.cause != SyncCause.UPLOAD)
         return [each for each in syncs if not is_the_updates(each.context)]
 
     steps = [waits_in(job.entries[span.start : span.stop]) for span in job.steps.steady_spans[-_STEPS_FOR_A_HABIT:]]

@@ -18,13 +18,14 @@ from windtunnel.analysis.advice.edits import HALVES, cast, channels_last, padded
 from windtunnel.analysis.advice.fusion import Fusion, lacks_bf16
 from windtunnel.analysis.advice.loop import find_loop
 from windtunnel.analysis.advice.places import at, heaviest, model_call, owner, site
-from windtunnel.analysis.advice.scaling import scaler_fix, scales_the_loss, size_with_fp32_weights, trains_half_weights
+from windtunnel.analysis.advice.scaling import scaler_code, scales_the_loss, size_with_fp32_weights, trains_half_weights
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.memory.lifetimes import Life
 from windtunnel.analysis.timing.card import operand_dtype
 from windtunnel.core.results.advice import Reason
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Kernel
 
@@ -71,7 +72,7 @@ def tf32_off(job: Subject) -> Iterator[Finding]:
             message="cuDNN's TF32 is switched off, so fp32 misses the Tensor Cores."
             if is_cudnn
             else "fp32 matmuls miss the Tensor Cores: for them, unlike convolutions, TF32 is off by default.",
-            fix="torch.backends.cudnn.allow_tf32 = True" if is_cudnn else for_matmuls,
+            fix=(Fix(code="torch.backends.cudnn.allow_tf32 = True") if is_cudnn else for_matmuls).making("tf32"),
             gain=gain,
             **at(launch.context),
         )
@@ -84,7 +85,7 @@ def double_precision(job: Subject) -> Iterator[Finding]:
             code=Code.FP64_ARITHMETIC,
             severity=job.severity(gain),
             message="Matrices are multiplied in fp64. That is NumPy's default, and seldom needed to train.",
-            fix="x = torch.from_numpy(array).float()  # and model.float()",
+            fix=Fix(code="x = torch.from_numpy(array).float()  # and model.float()"),
             gain=gain,
             **at(heaviest(job, doubles).context),
         )
@@ -140,7 +141,7 @@ def misaligned_sizes(job: Subject) -> Iterator[Finding]:
                 severity=job.severity(gain),
                 message=f"A matmul has a side of {size:,}, which is not a multiple of 8. "
                 "Its rows are then not aligned, and cuBLAS takes a slower kernel.",
-                fix=_padding_fix(job, launch, size, better),
+                fix=Fix(code=_padding_code(job, launch, size, better)),
                 gain=gain,
                 **at(launch.context),
             )
@@ -159,7 +160,7 @@ def channels_first(job: Subject) -> Iterator[Finding]:
             code=Code.CHANNELS_FIRST,
             severity=job.severity(gain),
             message="Channels come first here and Tensor Cores want them last, so cuDNN transposes in every call.",
-            fix=f"model = model.to(memory_format=torch.{layout})",
+            fix=Fix(code=f"model = model.to(memory_format=torch.{layout})"),
             gain=gain,
             **at(launch.context),
         )
@@ -176,7 +177,7 @@ def fp16_without_scaler(job: Subject) -> Iterator[Finding]:
             severity="warning",
             message="Backward runs in fp16 and the loss is not scaled, so small gradients silently become zero."
             + (" bf16 needs no scaler." if has_bf16 else ""),
-            fix=autocast_fix(job, best_half(job.gpu) or "float16") if needs_more else scaler_fix(job),
+            fix=autocast_fix(job, best_half(job.gpu) or "float16") if needs_more else Fix(code=scaler_code(job)),
             **at(in_fp16[0].context.stack),
         )
 
@@ -190,13 +191,13 @@ def fp8_would_pay(job: Subject) -> Iterator[Finding]:
                 code=Code.FP8_WOULD_PAY,
                 severity="info",  # It changes the numerics, and needs another library.
                 message="The linear layers are large enough for FP8 to pay for its casts. Check that the loss holds.",
-                fix=_CONVERT_TO_FP8,
+                fix=Fix(code=_CONVERT_TO_FP8),
                 gain=gain,
                 **at(heaviest(job, large).context),
             )
 
 
-def _padding_fix(job: Subject, launch: Launch, size: int, better: int) -> str:
+def _padding_code(job: Subject, launch: Launch, size: int, better: int) -> str:
     """Weights that are loaded have their own sizes, so a library's model must be resized after that."""
     tables = (each.kernel.arguments.get("num_weights") for each in job.launches)
     if owner(launch.context) == "transformers" and size in tables:

@@ -13,6 +13,7 @@ from windtunnel.core.hardware import Gpu
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.cost import BillLine, Cost, LineName
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Time
 from windtunnel.core.units.counts import format_count, format_share
 from windtunnel.core.units.money import format_money
@@ -176,19 +177,19 @@ _NEVER_FINISHES = Finding(
     code=Code.NEVER_FINISHES,
     severity="error",
     message="Failures come so often that the job would never get from one checkpoint to the next.",
-    fix="Shorten --checkpoint-every, --checkpoint-time or --restart-time.",
+    fix=Fix("Shorten --checkpoint-every, --checkpoint-time or --restart-time."),
 )
 _NO_CHECKPOINTS = Finding(
     code=Code.NO_CHECKPOINTS,
     severity="warning",
     message="Failures are counted but checkpoints are not, so each failure starts the job again from its first step.",
-    fix="Add --checkpoint-time: how long a save stops training, such as 2m.",
+    fix=Fix("Add --checkpoint-time: how long a save stops training, such as 2m."),
 )
 _SPOT_WITHOUT_LOSSES = Finding(
     code=Code.SPOT_LOSS_NOT_COUNTED,
     severity="info",
     message="Spot GPUs can be taken away, and the work that this loses is not counted.",
-    fix="Add --failure-every and --checkpoint-time.",
+    fix=Fix("Add --failure-every and --checkpoint-time."),
 )
 
 
@@ -216,7 +217,7 @@ _NEAR_LIMIT = Finding(
     code=Code.NEAR_LIMIT,
     severity="warning",
     message="The likeliest figure meets the deadline and the budget, but the slow end of its range does not.",
-    fix="Time a few steps on the card before you commit.",
+    fix=Fix("Time a few steps on the card before you commit."),
 )
 
 
@@ -283,5 +284,5 @@ def _not_judged(why: str, terms: Terms, *, needs_length: bool) -> list[Finding]:
     wanted = {"--deadline": terms.deadline_seconds, "--budget": terms.budget, "the extras": has_extras}
     names = [name for name, value in wanted.items() if value]
     message = f"Nothing can be said of {' or '.join(names)}, since {why}."
-    fix = "Give --total-steps, --tokens or --epochs." if needs_length else None
+    fix = Fix("Give --total-steps, --tokens or --epochs.") if needs_length else None
     return [Finding(code=Code.COST_UNKNOWN, severity="warning", message=message, fix=fix)] if names else []

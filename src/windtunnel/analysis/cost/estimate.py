@@ -16,6 +16,7 @@ from windtunnel.core.hardware.catalog import DEFAULT_GPU
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.cost import CostReport, Price, Scenario, Unknown
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.units.counts import format_count, format_share
 from windtunnel.core.units.numbers import format_bytes, quoted
 
@@ -158,7 +159,7 @@ def doubts(question: Question, gpu_count: int | None) -> Iterator[Finding]:
             severity="warning",
             message=f"{format_share(question.mfu)} is more than well-tuned large runs report, which is 35 to 55%. "
             "The utilisation in nvidia-smi is another figure: the share of time in which any kernel runs.",
-            fix="`windtunnel run` works it out from your script.",
+            fix=Fix("`windtunnel run` works it out from your script."),
         )
     elif question.precision == "fp8" and question.mfu >= DEFAULT_MFU:
         yield Finding(
@@ -166,12 +167,14 @@ def doubts(question: Question, gpu_count: int | None) -> Iterator[Finding]:
             severity="warning",
             message=f"{format_share(question.mfu)} of the fp8 peak is {format_share(2 * question.mfu)} of the bf16 "
             "one. Only the matrix products get faster in fp8, so a run does not become twice as fast.",
-            fix="Give the --mfu that you have seen in fp8, or leave out --precision for a safe figure.",
+            fix=Fix("Give the --mfu that you have seen in fp8, or leave out --precision for a safe figure."),
         )
     for option, count in (("--params", question.params), ("--tokens", question.tokens)):
         if count and count < _SURELY_TOO_FEW:
             message = f"{option} is {count:,.0f}, not millions or billions."
-            yield Finding(code="count-unlikely", severity="warning", message=message, fix="Add M, B or T, as in 7B.")
+            yield Finding(
+                code="count-unlikely", severity="warning", message=message, fix=Fix("Add M, B or T, as in 7B.")
+            )
     if question.gpu and gpu_count and question.least_gpus > gpu_count:
         yield Finding(
             code="too-few-gpus",
@@ -179,7 +182,7 @@ def doubts(question: Question, gpu_count: int | None) -> Iterator[Finding]:
             message=f"With Adam, {format_count(question.params or 0)} parameters take "
             f"{format_bytes(question.state_bytes)} before any activation. "
             f"That needs at least {question.least_gpus:,} of {question.gpu.id}.",
-            fix="Raise --gpus. `windtunnel run` says whether a script fits.",
+            fix=Fix("Raise --gpus. `windtunnel run` says whether a script fits."),
         )
 
 
@@ -197,7 +200,7 @@ def _sparse_peak(question: Question) -> Iterator[Finding]:
             severity="warning",
             message=f"{question.peak_tflops:,g} TFLOP/s is what the data sheet of {dense[rate].id} gives for bf16 with "
             f"sparsity, which training does not use. Its dense rate is {rate:,g}.",
-            fix=f"Unless you train in fp8, give --peak-tflops {rate:g}.",
+            fix=Fix(f"Unless you train in fp8, give --peak-tflops {rate:g}."),
         )
 
 
@@ -270,7 +273,9 @@ def _scenario(question: Question, formula: Formula) -> Scenario:
 def _verdicts(question: Question, formula: Formula, answer: Answer | None) -> Iterator[Finding]:
     if answer is None:
         unmet = "No number of GPUs meets the limits" if question.gpu_count is None else "No training fits the limits"
-        yield Finding(code="no-solution", severity="error", message=f"{unmet}.", fix="Loosen them, or cut the extras.")
+        yield Finding(
+            code="no-solution", severity="error", message=f"{unmet}.", fix=Fix("Loosen them, or cut the extras.")
+        )
         return
     for finding in judge(answer.bill, question.terms):
         yield msgspec.structs.replace(finding, fix=finding.fix or _fix(finding, question, formula, answer))

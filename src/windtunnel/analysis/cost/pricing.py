@@ -16,6 +16,7 @@ from windtunnel.core.hardware.catalog import Offer, listed_offers
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.cost import Price
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.units.money import format_money
 from windtunnel.core.units.numbers import GIB
 
@@ -81,7 +82,7 @@ def misplaced_prices(prices: PriceBook, cards: Sequence[Gpu]) -> Iterator[Findin
         if None not in prices.given and (meant := next(kin, None)):
             message = f"--price is for {priced}, which is not asked about. {meant} is billed at its own price."
             yield Finding(
-                code=Code.PRICE_UNUSED, severity="warning", message=message, fix=f"Give --price {meant}=PRICE."
+                code=Code.PRICE_UNUSED, severity="warning", message=message, fix=Fix(f"Give --price {meant}=PRICE.")
             )
 
 

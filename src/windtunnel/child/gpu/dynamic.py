@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.causes import SyncCause
 from .backend import aten, implement, native, overload
 from .contents import Values, known_values
 from .gpu import VirtualGpu
@@ -53,7 +54,7 @@ def sized_by_values(kernel: VirtualKernel, largest: Largest | None, /, *args: An
         has_values = all(isinstance(each, Values) for each in contents)
         results = largest(gpu, named) if largest and not has_values else run_on_host(gpu, operator, args, kwargs)
         context = gpu.tracker.here()
-        gpu.sync(context, f"the size of {operator.name}", stream=context.stream)
+        gpu.sync(context, f"{SyncCause.SIZE_OF}{operator.name}", stream=context.stream)
         if not has_values or any(each.guessed for each in contents):
             size = f"{operator.name} gives {list(next(tensors_in(results)).shape)}"
             gpu.guesser.record(context, "routing" if has_values else "shape", size, is_health_check(contents[0]))

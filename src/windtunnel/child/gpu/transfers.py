@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.causes import SyncCause
 from ...core.trace.entries import Copy
 from ..host import tally
 from .backend import aten, implement, native, on_cpu_kernel
@@ -58,7 +59,7 @@ def _copy(gpu: VirtualGpu, within_device: VirtualKernel, target: Any, source: An
         else:
             _read_into(gpu, target, source)
         if not non_blocking:
-            gpu.sync(context, "copy to the device" if device is target else "copy to the host", stream=context.stream)
+            gpu.sync(context, SyncCause.UPLOAD if device is target else "copy to the host", stream=context.stream)
         return target
 
 

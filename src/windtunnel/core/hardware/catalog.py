@@ -141,7 +141,9 @@ _SLICE = re.compile(r"(?P<card>.*?)(?:\s*:\s*(?:mig[ -]?)?|[ _-]mig[ -]?|[\s_])(
 def find_gpu(name: str) -> Gpu:
     """The GPU with this id, short name or `nvidia-smi` name, in any letter case. `CARD:PROFILE` is a MIG slice."""
     if len(name) > _MAX_NAME_CHARACTERS:
-        raise InputError(f"A GPU's name has at most {_MAX_NAME_CHARACTERS} characters. `windtunnel gpus` lists them.")
+        raise InputError(
+            f"A GPU's name has at most {_MAX_NAME_CHARACTERS} characters.", "`windtunnel gpus` lists them."
+        )
     typed = unicodedata.normalize("NFKC", name).strip().lower()
     if match := _SLICE.fullmatch(typed):
         return _find_slice(_find_card(match["card"]), match["profile"].replace(",", "."))
@@ -157,7 +159,8 @@ def _find_card(typed: str) -> Gpu:
     suggestions = _suggestions(_key(typed))
     hint = f" Did you mean {' or '.join(suggestions)}?" if suggestions else ""
     raise InputError(
-        f"No GPU is called {typed!r}.{hint} `windtunnel gpus` lists the catalog, and --gpu-file describes another card."
+        f"No GPU is called {typed!r}.{hint}",
+        "`windtunnel gpus` lists the catalog, and --gpu-file describes another card.",
     )
 
 
@@ -186,7 +189,9 @@ def _model(name: str) -> str:
 def _find_slice(card: Gpu, profile: str) -> Gpu:
     slices = {gpu.id.partition(":")[2]: gpu for gpu in mig_slices(card)}
     if not slices:
-        raise InputError(f"The catalog has no MIG profiles for {card.id}. `windtunnel gpus` names the cards with some.")
+        raise InputError(
+            f"The catalog has no MIG profiles for {card.id}.", "`windtunnel gpus` names the cards with some."
+        )
     if profile not in slices:
         raise InputError(f"{card.id} has no MIG profile {profile!r}. It has {', '.join(slices)}.")
     return slices[profile]

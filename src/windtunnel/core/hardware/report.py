@@ -10,6 +10,7 @@ from windtunnel.core.hardware import mig
 from windtunnel.core.hardware.catalog import all_gpus, find_gpu, mig_profiles, mig_slices, short_names
 from windtunnel.core.hardware.gpu import Gpu, MigProfile, load_gpu_file
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.gpus import GpusReport, MigInstance, MigLayout, MigSlice
 
 
@@ -81,12 +82,12 @@ def _remarks(card: Gpu, wanted: Sequence[MigProfile]) -> Iterator[Finding]:
             code="mig-compute-unused",
             severity="info",
             message="No memory is left for another instance, so some of the compute goes to nobody.",
-            fix=f"{','.join(profile.name for profile in fuller)} uses more of it, with the same memory for each.",
+            fix=Fix(f"{','.join(profile.name for profile in fuller)} uses more of it, with the same memory for each."),
         )
 
 
 def _refusal(reason: str) -> Finding:
-    fix = "Drop an instance or take a smaller profile."
+    fix = Fix("Drop an instance or take a smaller profile.")
     return Finding(code="mig-layout-impossible", severity="error", message=reason, fix=fix)
 
 
@@ -95,5 +96,5 @@ def _placements_assumed(card: Gpu) -> Finding:
         code="mig-placements-assumed",
         severity="warning",
         message=f"No placement listing of a real {card.id} was found, so that of {mig.REFERENCE_CARD} is assumed.",
-        fix="On the card, this lists the true placements:\nnvidia-smi mig -lgipp",
+        fix=Fix("On the card, this lists the true placements:", "nvidia-smi mig -lgipp"),
     )

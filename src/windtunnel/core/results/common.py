@@ -6,6 +6,8 @@ from typing import Literal, get_args
 
 import msgspec
 
+from windtunnel.core.results.fix import Fix
+
 Severity = Literal["error", "warning", "info"]
 
 
@@ -43,7 +45,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     """A stable name in kebab case."""
     severity: Severity
     message: str
-    fix: str | None = None
+    fix: Fix | None = None
     file: str | None = None
     line: int | None = None
     gain: Gain | None = None

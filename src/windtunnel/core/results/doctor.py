@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from windtunnel.core.results.common import Report, Status
+from windtunnel.core.results.fix import Fix
 
 Source = Literal["live", "paste", "planned"]
 Verdict = Literal["works", "should-work", "no-fault-found", "no-gpu", "broken", "unknown"]
@@ -61,7 +62,7 @@ class Upgrade(msgspec.Struct, frozen=True, kw_only=True):
     python_range: tuple[str, str] | None
     needs_driver: str | None
     """The oldest driver that it runs on, where the present one is too old or unknown."""
-    driver_fix: str | None
+    driver_fix: Fix | None
     """How to get that driver, in the form of a finding's fix."""
     unlocks: list[str]
     """Features of `offers` that it adds."""

@@ -44,6 +44,8 @@ _TIME_UNITS = {
 # Made plain, the digits of a power would join those of its base.
 _SUPERSCRIPT = re.compile("(?<=[0-9])(?=[⁰¹²³⁴-⁹])")
 _CLOCK = re.compile(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9](?:[.,][0-9]+)?)")
+# Each with its seconds, and the value from which the next is used.
+_SPOKEN_UNITS = (("µs", 1e-6, 999.5), ("ms", 1e-3, 999.5), ("s", 1, 119.5), ("min", 60, 119.5), ("h", 3600, 47.95))
 
 
 def parse_number(text: Quantity) -> float:
@@ -92,25 +94,32 @@ def above_zero(number: float) -> Decimal:
 
 def format_bytes(size_bytes: float) -> str:
     """In binary units with three significant digits: `512 B`, `1.50 GiB`, `79.2 GiB`."""
-    if abs(size_bytes) < 999.5:
-        return f"{round(size_bytes)} B"
-    value = float(size_bytes)
-    for unit in ("KiB", "MiB", "GiB", "TiB", "PiB"):
-        value /= 1024
-        if abs(value) < 999.5:
-            return f"{_three_digits(value)} {unit}"
-    return f"{_three_digits(value / 1024)} EiB"
+    value, unit = bytes_in_unit(size_bytes)
+    return f"{round(value) if unit == 'B' else _three_digits(value)} {unit}"
+
+
+def bytes_in_unit(size_bytes: float) -> tuple[float, str]:
+    """A size in the smallest binary unit in which three digits are enough."""
+    for power, unit in enumerate(("B", "KiB", "MiB", "GiB", "TiB", "PiB")):
+        if abs(value := size_bytes / 1024**power) < 999.5:
+            return value, unit
+    return size_bytes / 1024**6, "EiB"
 
 
 def format_seconds(seconds: float) -> str:
     """In one unit with three significant digits: `850 µs`, `12.3 ms`, `45.0 s`, `5.50 min`, `3.20 h`, `12.0 days`."""
+    value, unit = seconds_in_unit(seconds)
+    return f"{_three_digits(value)} {unit}" if value and isfinite(value) else f"{value:g} {unit}"
+
+
+def seconds_in_unit(seconds: float) -> tuple[float, str]:
+    """A duration in the unit in which people would say it."""
     if seconds == 0 or not isfinite(seconds):
-        return f"{seconds:g} s"
-    for unit, length, below in (("µs", 1e-6, 999.5), ("ms", 1e-3, 999.5), ("s", 1, 119.5), ("min", 60, 119.5)):
+        return seconds, "s"
+    for unit, length, below in _SPOKEN_UNITS:
         if abs(seconds) / length < below:
-            return f"{_three_digits(seconds / length)} {unit}"
-    hours = seconds / 3600
-    return f"{_three_digits(hours)} h" if abs(hours) < 47.95 else f"{_three_digits(hours / 24)} days"
+            return seconds / length, unit
+    return seconds / 86_400, "days"
 
 
 def _three_digits(value: float) -> str:

@@ -30,7 +30,13 @@ from windtunnel.diagnose.doctor.stack import (
     series,
     unpacked,
 )
-from windtunnel.diagnose.doctor.wheels import best_wheel, install_line, own_wheel, packages_that_compile, toolkit_steps
+from windtunnel.diagnose.doctor.wheels import (
+    best_wheel,
+    install_commands,
+    own_wheel,
+    packages_that_compile,
+    toolkit_steps,
+)
 
 
 def fill_in(stack: Stack) -> None:
@@ -165,7 +171,7 @@ def _plan(stack: Stack, verdict: Verdict) -> InstallPlan | None:
         cuda=dotted(wheel.build.cuda),
         oldest_driver=_oldest_driver(stack, wheel.build.cuda),
         python_range=wheel.pythons,
-        install=install_line(replace(stack, source="planned"), wheel),
+        install="\n".join(install_commands(replace(stack, source="planned"), wheel)),
         toolkit_needed=bool(packages_that_compile(stack)),
         toolkit_steps=toolkit_steps(stack, wheel.build.cuda),
     )

@@ -10,7 +10,7 @@ from windtunnel.diagnose.doctor.rules.driver import update_driver
 from windtunnel.diagnose.doctor.rules.packages import build_line
 from windtunnel.diagnose.doctor.rules.wheel import support
 from windtunnel.diagnose.doctor.stack import Pair, Stack, dotted, series
-from windtunnel.diagnose.doctor.wheels import Wheel, best_wheel, driver_runs, install_line, own_wheel, toolkit_steps
+from windtunnel.diagnose.doctor.wheels import Wheel, best_wheel, driver_runs, install_commands, own_wheel, toolkit_steps
 
 # The oldest compute capability and torch for each. Sources: aten/src/ATen/native/transformers/cuda/sdp_utils.cpp for
 # attention and torch/_inductor/scheduler.py for compile. The torch releases are model-labelled from memory.
@@ -149,7 +149,7 @@ def _upgrade(stack: Stack, wheel: Wheel, unlocks: list[str]) -> Upgrade:
         needs_driver=floor,
         driver_fix=update_driver(stack, floor) if runs is False else None,
         unlocks=unlocks,
-        install=install_line(stack, wheel),
+        install="\n".join(install_commands(stack, wheel)),
         extensions=extensions,
         extension_steps=[*toolkit, build_line(stack)] if "flash-attn" in extensions else [],
     )

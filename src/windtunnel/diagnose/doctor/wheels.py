@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import find_gpu
+from windtunnel.core.results.fix import Fix
 from windtunnel.diagnose.doctor import tables
 from windtunnel.diagnose.doctor.stack import Device, Pair, Stack, dotted, driver_is_older, is_release, packed, unpacked
 
@@ -37,8 +38,7 @@ def planned_device(name: str) -> Device:
     except InputError as error:
         if ":" not in name and (device := device_named(name[:100])).capability:
             return device
-        known = str(error).partition(" `windtunnel gpus`")[0]
-        raise InputError(f"{known} --gpu also takes a compute capability, such as sm_86.") from None
+        raise InputError(error.problem, "--gpu also takes a compute capability, such as sm_86.") from None
     return Device(gpu.name, gpu.compute_capability)
 
 
@@ -146,7 +146,7 @@ def pip(stack: Stack) -> str:
     )
 
 
-def install_line(stack: Stack, wheel: Wheel) -> str:
+def install_commands(stack: Stack, wheel: Wheel) -> list[str]:
     """An installed torch is removed first, since pip would keep another build of the same version."""
     release = wheel.release
     wanted = [name for name in COMPANIONS if name in stack.packages or name in stack.requested_packages]
@@ -159,8 +159,8 @@ def install_line(stack: Stack, wheel: Wheel) -> str:
         words += ["--index-url", f"{_INDEX}/cu{packed(wheel.build.cuda)}"]
     install = f"{pip(stack)} install {' '.join(words)}"
     if stack.source == "planned" or (stack.source == "live" and not stack.torch):
-        return install
-    return f"{pip(stack)} uninstall -y {' '.join(['torch', *names])}\n{install}"
+        return [install]
+    return [f"{pip(stack)} uninstall -y {' '.join(['torch', *names])}", install]
 
 
 def rebuild_line(stack: Stack, package: str) -> str:
@@ -169,14 +169,14 @@ def rebuild_line(stack: Stack, package: str) -> str:
     return f"{pip(stack)} install {options} {package}"
 
 
-def reinstall_advice(stack: Stack, wheel: Wheel | None) -> str:
+def reinstall_advice(stack: Stack, wheel: Wheel | None) -> Fix:
     """A fix that installs this wheel, or says that none is known to suit."""
     if wheel is None:
-        return "No published torch wheel in the tables suits this GPU, driver and Python together."
+        return Fix("No published torch wheel in the tables suits this GPU, driver and Python together.")
     caveat = ""
     if not (stack.driver or stack.driver_cuda) and (floor := tables.oldest_driver(wheel.build.cuda)):
         caveat = f", which needs driver {floor} or newer (nvidia-smi shows yours)"
-    return f"Install {wheel}{caveat}:\n{install_line(stack, wheel)}"
+    return Fix(f"Install {wheel}{caveat}:", *install_commands(stack, wheel))
 
 
 def _suits_gpus(build: tables.Build, stack: Stack) -> bool:

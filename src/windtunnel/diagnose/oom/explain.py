@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import Gpu, find_gpu
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.oom import ExplainedFailure, OomCause, OomReport, SnapshotSummary
 from windtunnel.core.units.numbers import MIB, format_bytes
 from windtunnel.core.units.text import input_name, open_input, read_lines
@@ -126,7 +127,7 @@ def _mixed_causes(kinds: Counter[str]) -> Iterator[Finding]:
             code="several-causes",
             severity="info",
             message=f"The log's failures differ: {', '.join(known)}. This report explains the last with full figures.",
-            fix="Give one message alone to have that one explained.",
+            fix=Fix("Give one message alone to have that one explained."),
         )
 
 
@@ -169,14 +170,18 @@ def _snapshot_findings(summary: SnapshotSummary) -> Iterator[Finding]:
                 f"{growth.block_count:,} blocks from {growth.site.label}, {format_bytes(growth.size_bytes)} in all, "
                 "piled up throughout the recording. If it covers several steps, that is a leak."
             ),
-            fix="Look for a list, a cache or a running sum that keeps tensors or their graph. Keep .item() instead.",
+            fix=Fix(
+                "Look for a list, a cache or a running sum that keeps tensors or their graph. Keep .item() instead."
+            ),
             file=growth.site.file,
             line=growth.site.line,
         )
     if not summary.event_count:
         message = "The snapshot has no history, so it shows the moment it was taken instead of the peak."
-        yield Finding(code="no-history", severity="info", message=message, fix=f"Record one:\n{RECORD_A_SNAPSHOT}")
+        yield Finding(
+            code="no-history", severity="info", message=message, fix=Fix("Record one:", code=RECORD_A_SNAPSHOT)
+        )
     elif summary.holders and summary.holders[0].site == NO_STACK:
         message = "The largest share has no stack: it is older than the recording, or from a thread without Python."
-        fix = "Start recording before the model is built, with stacks='all'."
+        fix = Fix("Start recording before the model is built, with stacks='all'.")
         yield Finding(code="no-stacks", severity="info", message=message, fix=fix)

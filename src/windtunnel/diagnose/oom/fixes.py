@@ -1,8 +1,9 @@
-"""What to do about a failure, by its cause, framework and release. A fix's later lines are commands."""
+"""What to do about a failure, by its cause, framework and release."""
 
 from collections.abc import Iterator
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.oom import Stage
 from windtunnel.core.units.numbers import GIB, TIB
 from windtunnel.core.units.numbers import format_bytes as size
@@ -52,29 +53,42 @@ _SHRINK_AT: dict[Stage, str] = {
     ),
 }
 _BY_REASON = {
-    "shared-memory": "Give Docker --shm-size=8g, or use fewer workers. This shows the room:\ndf -h /dev/shm",
-    "kernel-shared-memory": "Lower the kernel's block sizes or num_stages, or use a library's kernel for this card.",
+    "shared-memory": Fix("Give Docker --shm-size=8g, or use fewer workers. This shows the room:", "df -h /dev/shm"),
+    "kernel-shared-memory": Fix(
+        "Lower the kernel's block sizes or num_stages, or use a library's kernel for this card."
+    ),
     "vllm-share": (
-        f"Lower gpu_memory_utilization to under the share that is free, or stop what holds the rest:\n{LIST_PROCESSES}"
+        Fix(
+            "Lower gpu_memory_utilization to under the share that is free, or stop what holds the rest:", LIST_PROCESSES
+        )
     ),
     "vllm-cache": (
-        "Lower max_model_len, raise gpu_memory_utilization, quantise the weights, or raise tensor_parallel_size."
+        Fix("Lower max_model_len, raise gpu_memory_utilization, quantise the weights, or raise tensor_parallel_size.")
     ),
-    "not-a-failure": "If the job went on, nothing is broken: it only ran slower. If it stopped, give the whole log.",
+    "not-a-failure": Fix(
+        "If the job went on, nothing is broken: it only ran slower. If it stopped, give the whole log."
+    ),
     "host-memory": (
-        "Load less at once, or use fewer loader workers. Check the memory limit of the container or job (Slurm's "
-        "--mem, or on Windows the page file), and what is free:\nfree -h"
+        Fix(
+            "Load less at once, or use fewer loader workers. Check the memory limit of the container or job (Slurm's "
+            "--mem, or on Windows the page file), and what is free:",
+            "free -h",
+        )
     ),
     "refused-while-free": (
-        "Another process may have held the card for a moment. "
-        "On Windows and WSL, GPU memory also counts against RAM and the page file, so enlarge those. "
-        "A MIG slice or a virtual GPU can have a lower cap than it reports. Watch the card while it runs:\n"
-        "nvidia-smi -l 1"
+        Fix(
+            "Another process may have held the card for a moment. "
+            "On Windows and WSL, GPU memory also counts against RAM and the page file, so enlarge those. "
+            "A MIG slice or a virtual GPU can have a lower cap than it reports. Watch the card while it runs:",
+            "nvidia-smi -l 1",
+        )
     ),
     "other-library": (
-        "Look for another GPU library in this process. JAX and TensorFlow take most of the card when first used: set "
-        "XLA_PYTHON_CLIENT_PREALLOCATE=false or TF_FORCE_GPU_ALLOW_GROWTH=true. CuPy, ONNX Runtime and NCCL keep their "
-        "own memory too. Print torch.cuda.mem_get_info() after each starts, to see which takes it."
+        Fix(
+            "Look for another GPU library in this process. JAX and TensorFlow take most of the card when first used: "
+            "set XLA_PYTHON_CLIENT_PREALLOCATE=false or TF_FORCE_GPU_ALLOW_GROWTH=true. CuPy, ONNX Runtime and NCCL "
+            "keep their own memory too. Print torch.cuda.mem_get_info() after each starts, to see which takes it."
+        )
     ),
 }
 
@@ -99,18 +113,18 @@ def advise(failure: Failure, verdict: Verdict, shares: Shares) -> list[Finding]:
     return [main] if reason in ("not-a-failure", "host-memory") else [main, *_remarks(failure, verdict, shares)]
 
 
-def _fix(failure: Failure, verdict: Verdict) -> str:
+def _fix(failure: Failure, verdict: Verdict) -> Fix:
     if verdict.reason in _BY_REASON:
         return _BY_REASON[verdict.reason]
     match verdict.kind:
         case "too-large":
-            return _SHRINK_AT[failure.stage] if failure.stage else _SHRINK[failure.framework]
+            return Fix(_SHRINK_AT[failure.stage] if failure.stage else _SHRINK[failure.framework])
         case "fragmentation":
-            return _defragment(failure)
+            return Fix(_defragment(failure))
         case "other-process":
             return _evict(failure)
         case "single-huge-allocation":
-            return _split(failure)
+            return Fix(_split(failure))
     return _get_figures(failure)
 
 
@@ -166,17 +180,17 @@ def _list_processes(failure: Failure) -> str:
     return next((command for tag, command in _OTHER_LISTERS.items() if tag in failure.tags), LIST_PROCESSES)
 
 
-def _evict(failure: Failure) -> str:
+def _evict(failure: Failure) -> Fix:
     fix = (
         "Stop a notebook or a dead run of your own, or pick another card with CUDA_VISIBLE_DEVICES. If the processes "
         "are this job's other ranks, give each its own card."
     )
     if failure.own is None and not failure.processes:
         fix += " If there is no other, a second library in this process (JAX, TensorFlow, CuPy) holds the memory."
-    return f"{fix} This lists them, on the host if the job is in a container:\n{_list_processes(failure)}"
+    return Fix(f"{fix} This lists them, on the host if the job is in a container:", _list_processes(failure))
 
 
-def _get_figures(failure: Failure) -> str:
+def _get_figures(failure: Failure) -> Fix:
     steps = []
     if "unworded" in failure.tags:
         steps.append("If it fails at the first allocation, turn expandable segments off.")
@@ -190,13 +204,13 @@ def _get_figures(failure: Failure) -> str:
         steps.append("Give the whole log, which has the pool's size and use, or name the card with --gpu.")
     steps.append("See who else holds the card, before and during the job.")
     steps.append("If no one does, halve the batch: a job that then fails just later has a leak.")
-    commands = [_list_processes(failure)]
+    code = ""
     if failure.framework == "pytorch" and not failure.tags & {"before-2.1", "xpu", "mps"}:
         steps.append("From torch 2.1 a snapshot shows the lines that hold memory.")
-        commands.append(RECORD_A_SNAPSHOT)
+        code = RECORD_A_SNAPSHOT
     elif failure.framework == "jax":
         steps.append("jax.local_devices()[0].memory_stats() gives the pool's limit and peak.")
-    return "\n".join([" ".join(steps), *commands])
+    return Fix(" ".join(steps), _list_processes(failure), code=code)
 
 
 def _remarks(failure: Failure, verdict: Verdict, shares: Shares) -> Iterator[Finding]:
@@ -205,21 +219,26 @@ def _remarks(failure: Failure, verdict: Verdict, shares: Shares) -> Iterator[Fin
         yield _warning(
             "memory-fraction",
             f"The job may use only {size(limit) if limit else 'a share'} of the card.",
-            "Raise or remove torch.cuda.set_per_process_memory_fraction, or per_process_memory_fraction in the "
-            "allocator's settings.",
+            Fix(
+                "Raise or remove torch.cuda.set_per_process_memory_fraction, or per_process_memory_fraction in the "
+                "allocator's settings."
+            ),
         )
     elif limit and limit < (capacity / 2 if capacity else GIB):
         yield _warning(
             "small-pool",
             f"The pool is only {size(limit)}.",
-            "Check for memory_limit, per_process_gpu_memory_fraction or XLA_PYTHON_CLIENT_MEM_FRACTION, and for other "
-            "processes. A board that shares its memory with the CPU gives the pool only what the system leaves.",
+            Fix(
+                "Check for memory_limit, per_process_gpu_memory_fraction or XLA_PYTHON_CLIENT_MEM_FRACTION, and for "
+                "other processes. A board that shares its memory with the CPU gives the pool only what the system "
+                "leaves."
+            ),
         )
     if capacity and (failure.reserved or failure.allocated or 0) > capacity:
         yield _warning(
             "spilled-to-host",
             "The job holds more than the card has, so the driver was spilling to the host's memory, as on Windows.",
-            "Aim to fit the card itself: a job that spills runs many times slower.",
+            Fix("Aim to fit the card itself: a job that spills runs many times slower."),
         )
     if verdict.kind not in ("too-large", "fragmentation"):
         return
@@ -228,11 +247,13 @@ def _remarks(failure: Failure, verdict: Verdict, shares: Shares) -> Iterator[Fin
         yield _warning("shared-card", f"Other processes hold {size(others)}, enough for this request.", _evict(failure))
     if verdict.kind == "too-large" and (idle := shares.get("idle", 0)) >= max(shortfall, GIB / 2):
         message = f"{size(idle)} is reserved but idle. Reclaiming it would serve this request, if not the next."
-        yield Finding(code="some-fragmentation", severity="info", message=message, fix=_defragment(failure))
+        yield Finding(code="some-fragmentation", severity="info", message=message, fix=Fix(_defragment(failure)))
     if (failure.private or 0) >= GIB:
         message = f"CUDA graphs hold {size(failure.private or 0)} in pools of their own."
-        yield _warning("graph-pools", message, "Capture fewer shapes, share one pool between graphs, or turn them off.")
+        yield _warning(
+            "graph-pools", message, Fix("Capture fewer shapes, share one pool between graphs, or turn them off.")
+        )
 
 
-def _warning(code: str, message: str, fix: str) -> Finding:
+def _warning(code: str, message: str, fix: Fix) -> Finding:
     return Finding(code=code, severity="warning", message=message, fix=fix)

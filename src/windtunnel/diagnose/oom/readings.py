@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import Gpu, find_gpu
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.oom import BatchForecast, MemoryReading, OomCause, OomReport
 from windtunnel.core.units.counts import parse_count, read_option
 from windtunnel.core.units.numbers import GIB, MIB, format_bytes, parse_bytes
@@ -153,9 +154,10 @@ def _is_jax_pool(gpu: Gpu, used: int) -> bool:
     return -0.01 * gpu.capacity_bytes <= used - _JAX_SHARE * gpu.capacity_bytes <= 0.8 * GIB
 
 
-_SHOW_TRUE_USE = """\
-Show the true use, read the peak after a step, and do so at two batch sizes. Prefer these peaks \
-to nvidia-smi: a growing pool doubles and never shrinks.
+_SHOW_TRUE_USE = Fix(
+    "Show the true use, read the peak after a step, and do so at two batch sizes. Prefer these peaks "
+    "to nvidia-smi: a growing pool doubles and never shrinks.",
+    code="""\
 TensorFlow 2, before the first use of a GPU:
   for gpu in tf.config.list_physical_devices("GPU"):
       tf.config.experimental.set_memory_growth(gpu, True)
@@ -168,7 +170,8 @@ TensorFlow 1:
 JAX: set XLA_PYTHON_CLIENT_PREALLOCATE=false
   jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
 PyTorch has no pool, but keeps a cache:
-  torch.cuda.max_memory_allocated()"""
+  torch.cuda.max_memory_allocated()""",
+)
 
 # What can make one card need more than another for the same job: code, claim, and the experiment that tests it.
 _SUSPECTS = (
@@ -176,25 +179,31 @@ _SUSPECTS = (
         "suspect-cudnn-workspace",
         "cuDNN's autotuner takes faster algorithms with larger workspaces where there is room, so use grows with the "
         "card.",
-        "Rerun with TF_CUDNN_WORKSPACE_LIMIT_IN_MB=256, or in PyTorch with torch.backends.cudnn.benchmark = False and "
-        "CUDNN_CONV_WSCAP_DBG=256. If the batch then fits or the gap closes, it was the workspace.",
+        Fix(
+            "Rerun with TF_CUDNN_WORKSPACE_LIMIT_IN_MB=256, or in PyTorch with torch.backends.cudnn.benchmark = "
+            "False and CUDNN_CONV_WSCAP_DBG=256. If the batch then fits or the gap closes, it was the workspace."
+        ),
     ),
     (
         "suspect-different-job",
         "The runs may differ: in the versions of the framework, CUDA or cuDNN, in precision, or in input size.",
-        "Compare the package lists of both, and print the shape and dtype of each batch. Then run one fixed, made-up "
-        "batch on both in one environment. If the gap closes, the jobs differed.",
+        Fix(
+            "Compare the package lists of both, and print the shape and dtype of each batch. Then run one fixed, "
+            "made-up batch on both in one environment. If the gap closes, the jobs differed."
+        ),
     ),
     (
         "suspect-leak",
         "Memory may grow from step to step: tensors kept in a list, or in TensorFlow 1 nodes added inside the loop.",
-        "Note the step that fails, and print the memory in use at each step. A leak rises, and a smaller batch only "
-        "fails later. In TensorFlow 1, session.graph.finalize() raises at the line that adds a node.",
+        Fix(
+            "Note the step that fails, and print the memory in use at each step. A leak rises, and a smaller batch "
+            "only fails later. In TensorFlow 1, session.graph.finalize() raises at the line that adds a node."
+        ),
     ),
     (
         "suspect-other-process",
         "Another process may hold part of the card: a desktop, a notebook, or an earlier run that never ended.",
-        f"Just before the job starts, this should list nothing:\n{LIST_PROCESSES}",
+        Fix("Just before the job starts, this should list nothing:", LIST_PROCESSES),
     ),
 )
 
@@ -273,7 +282,7 @@ def _findings(
             code="too-few-readings",
             severity="info",
             message="Memory is a fixed part plus a part per sample, and one batch size cannot tell the two apart.",
-            fix="Add readings of runs that worked at two batch sizes, far apart and on one card.",
+            fix=Fix("Add readings of runs that worked at two batch sizes, far apart and on one card."),
         )
     for failure in early:
         expected = _expected(forecasts[failure.gpu])
@@ -281,14 +290,14 @@ def _findings(
             code="fails-too-early",
             severity="error",
             message=f"The job fails {_at(failure)}, where the other readings say that {expected} or more should fit.",
-            fix="One of the four suspects below is likely at work. Each has the experiment that tells it apart.",
+            fix=Fix("One of the four suspects below is likely at work. Each has the experiment that tells it apart."),
         )
     if disagree:
         yield Finding(
             code="readings-disagree",
             severity="warning",
             message="No one fixed part and part per sample give all these readings, so the runs differ in more.",
-            fix="Read the framework's own peak, not nvidia-smi, at two batch sizes on each card. Then see below.",
+            fix=Fix("Read the framework's own peak, not nvidia-smi, at two batch sizes on each card. Then see below."),
         )
     if early or disagree:
         for code, claim, experiment in _SUSPECTS:

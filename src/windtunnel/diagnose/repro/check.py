@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.repro import Cause, ReproReport, SeedSpread
 from windtunnel.diagnose.repro.causes import nature_of
 from windtunnel.diagnose.repro.compare.history import History, check_destination, history_of, load_history, save_history
@@ -94,4 +95,11 @@ def _report(
 
 def _as_finding(cause: Cause, *, is_of_reruns: bool) -> Finding:
     code = cause.kind if is_of_reruns else "sides-differ"
-    return Finding(code=code, severity="error", message=cause.message, fix=cause.fix, file=cause.file, line=cause.line)
+    return Finding(
+        code=code,
+        severity="error",
+        message=cause.message,
+        fix=Fix(code=cause.fix) if cause.fix else None,
+        file=cause.file,
+        line=cause.line,
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from windtunnel.analysis.advice.nondeterministic import is_risky_by_name
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.diagnose.repro.catalog import SOURCES
 from windtunnel.diagnose.repro.hash_seeds import user_fixed_hash_seed
 from windtunnel.diagnose.repro.records import Run, Sighting
@@ -47,14 +48,24 @@ def warn_of_risks(run: Run, pins: frozenset[Pin]) -> Iterator[Finding]:
         for risk in [risk for risk in risks if risk.what == what][:_MOST_WARNINGS_PER_SOURCE]:
             message = f"{source.message} It made no difference in these runs."
             yield Finding(
-                code="could-differ", severity="warning", message=message, fix=source.fix, file=risk.file, line=risk.line
+                code="could-differ",
+                severity="warning",
+                message=message,
+                fix=Fix(code=source.fix),
+                file=risk.file,
+                line=risk.line,
             )
     listings = {(seen.file, seen.line) for seen in run.sightings if seen.what == "listing"}
     for file, line in sorted(listings)[:_MOST_WARNINGS_PER_SOURCE]:
         if file and line and not any("sort" in linecache.getline(file, near) for near in range(line - 1, line + 3)):
             source = SOURCES["listing"]
             yield Finding(
-                code="listing-order", severity="info", message=source.message, fix=source.fix, file=file, line=line
+                code="listing-order",
+                severity="info",
+                message=source.message,
+                fix=Fix(code=source.fix),
+                file=file,
+                line=line,
             )
 
 
@@ -64,10 +75,12 @@ def note_limits(run: Run) -> Iterator[Finding]:
         yield Finding(code="not-compiled", severity="warning", message=message)
     if run.notes["other-thread"]:
         message = "The script trains on another thread than its first, where only the losses can be compared."
-        yield Finding(code="other-thread", severity="warning", message=message, fix="# train on the main thread")
+        yield Finding(
+            code="other-thread", severity="warning", message=message, fix=Fix(code="# train on the main thread")
+        )
     if run.was_cut and run.step_kind == "forward":
         message = "The runs were stopped before any training. If that comes later, it has not been compared."
-        yield Finding(code="training-not-reached", severity="warning", message=message, fix="--steps all")
+        yield Finding(code="training-not-reached", severity="warning", message=message, fix=Fix("--steps all"))
     steps = run.steps()
     if steps and not all(map(math.isfinite, steps[-1]["losses"])):
         message = "The last loss is not finite. Runs can agree on NaN while all else differs."

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.repro import SeedSpread
 from windtunnel.core.results.seeds import SavedStudy, read_study, saved_studies
 from windtunnel.diagnose.repro.records import Run
@@ -46,7 +47,7 @@ def compare_spreads(found: tuple[Path, SavedStudy], runs: Sequence[Run], read: M
     folder, study = found
     if runs[0].was_cut:
         message = "The seeds study ran to the end and these runs did not, so their spreads cannot be compared."
-        return Finding(code="no-spread", severity="info", message=message, fix="--steps all")
+        return Finding(code="no-spread", severity="info", message=message, fix=Fix("--steps all"))
     values = [value for run in runs if (value := read(study, run.output)) is not None and math.isfinite(value)]
     if len(values) < 2 or study.baseline.std is None:
         message = f"These runs did not print the seeds study's metric, {study.metric}, so no spread is shown."

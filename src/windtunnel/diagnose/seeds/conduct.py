@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.diagnose.seeds import slurm
 from windtunnel.diagnose.seeds.gpus import Gpu, visible_gpus
@@ -107,7 +108,7 @@ def _gpu_findings(gpus: list[Gpu], jobs: int) -> list[Finding]:
                 severity="warning",
                 message=f"The runs were spread over different cards ({', '.join(sorted(map(str, models)))}), "
                 "which round differently, so the spread is not the seeds' alone.",
-                fix="List cards of one model in CUDA_VISIBLE_DEVICES.",
+                fix=Fix("List cards of one model in CUDA_VISIBLE_DEVICES."),
             )
         )
     return findings

@@ -15,6 +15,7 @@ import msgspec
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.seeds import STUDIES_FOLDER, STUDY_FILE, SavedStudy, read_study, saved_studies
 from windtunnel.diagnose.seeds.keeper import GRACE_SECONDS
 from windtunnel.diagnose.seeds.records import RunFolder, sources, write_record
@@ -39,7 +40,7 @@ def choose_study(wanted: SavedStudy, named: Path | None, *, fresh: bool) -> tupl
                     code="new-study",
                     severity="info",
                     message=f"This is a new study, because {change} since the runs in {shown}.",
-                    fix=f"If that does not affect the result, --study {shown} keeps them.",
+                    fix=Fix(f"If that does not affect the result, --study {shown} keeps them."),
                 )
             )
     return _make_numbered(wanted), passed_over[:1] or ([] if fresh else _unreadable(wanted)[:1])
@@ -52,7 +53,7 @@ def _unreadable(wanted: SavedStudy) -> list[Finding]:
         try:
             read_study(file)
         except InputError as error:
-            fix = "Its runs are left as they are."
+            fix = Fix("Its runs are left as they are.")
             findings.append(
                 Finding(code="new-study", severity="info", message=f"This is a new study. {error}", fix=fix)
             )
@@ -71,7 +72,7 @@ def _open_named(folder: Path, wanted: SavedStudy, *, fresh: bool) -> tuple[Path,
     _require_same_command(folder, saved, wanted)
     if change := _change_since(folder, saved, wanted):
         message = f"The study has runs of other code: {change} since they were made."
-        fix = "If that can affect the result, give --study a new folder."
+        fix = Fix("If that can affect the result, give --study a new folder.")
         return folder, [Finding(code="code-changed", severity="warning", message=message, fix=fix)]
     return folder, []
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Fit
 
 
@@ -14,8 +15,10 @@ def fit_findings(fit: Fit) -> Iterator[Finding]:
             code=Code.FIT_NO_EFFECT,
             severity="error",
             message=f"{fit.option} does not change memory: it is the same from {values[0]:,} to {values[-1]:,}.",
-            fix="Name the option that sets the batch of one forward pass on one GPU. "
-            "The script may ignore this one, override it from a file, or use it only to accumulate gradients.",
+            fix=Fix(
+                "Name the option that sets the batch of one forward pass on one GPU. "
+                "The script may ignore this one, override it from a file, or use it only to accumulate gradients."
+            ),
         )
     elif fit.limited_by == "levels-off":
         yield Finding(
@@ -23,7 +26,7 @@ def fit_findings(fit: Fit) -> Iterator[Finding]:
             severity="warning",
             message=f"Memory stops growing with {fit.option}, so the card was never full. "
             "Most often the data is then smaller than one batch, or the script caps the batch.",
-            fix="Rehearse with more data, or repeat what you have.",
+            fix=Fix("Rehearse with more data, or repeat what you have."),
         )
     elif fit.limited_by == "failure":
         failed = min(
@@ -35,7 +38,7 @@ def fit_findings(fit: Fit) -> Iterator[Finding]:
             severity="warning",
             message=f"At {failed.value:,} there was no verdict, so from then on only powers of two were tried. "
             f"{failed.error}",
-            fix="If the script should take that value, mend the cause and search again.",
+            fix=Fix("If the script should take that value, mend the cause and search again."),
         )
     elif fit.largest is None and fit.limited_by == "memory":
         yield Finding(

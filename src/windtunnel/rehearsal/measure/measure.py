@@ -9,6 +9,7 @@ from statistics import median
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.hardware import Gpu, find_gpu
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.measure import WARM_UP_STEPS, Calibration, MeasureReport, Readings
 from windtunnel.core.results.run import RunReport
 from windtunnel.core.secrets import mask_command
@@ -122,7 +123,7 @@ def _why_no_prediction(probed: Probed, card: Gpu | None) -> Finding:
         return Finding(code="measured-on-cpu", severity="warning", message=message)
     if card is None:
         message = f"The catalog lacks {probed.device_name}, so there is no prediction to compare with."
-        return Finding(code="no-prediction", severity="info", message=message, fix="Give --gpu or --gpu-file.")
+        return Finding(code="no-prediction", severity="info", message=message, fix=Fix("Give --gpu or --gpu-file."))
     message = f"A prediction needs torch {OLDEST_TORCH} or newer. MFU is of the card's half-precision peak."
     return Finding(code="no-prediction", severity="info", message=message)
 
@@ -147,7 +148,7 @@ def _as_readings(report: RunReport) -> Readings:
 def _doubts(seconds: list[float], job: Job, earlier: Calibration | None) -> Iterator[Finding]:
     if max(seconds) > _UNEVEN_FROM * min(seconds):
         message = f"The slowest step took {max(seconds) / min(seconds):.2g} times as long as the fastest."
-        yield Finding(code="uneven-steps", severity="info", message=message, fix="Time more of them with --steps.")
+        yield Finding(code="uneven-steps", severity="info", message=message, fix=Fix("Time more of them with --steps."))
     if earlier and earlier.job != _words(job):
         message = f"The earlier figures are of another job: {' '.join(earlier.job)}."
         yield Finding(code="other-job", severity="warning", message=message)

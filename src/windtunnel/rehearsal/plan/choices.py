@@ -70,7 +70,7 @@ def settle(choices: Choices, model: Model, gpu_count: int) -> Plan:
         compile=choices.compile,
     )
     if conflict := next(
-        (message for message, holds in _conflicts(choices, plan, model, gpu_count).items() if holds), 0
+        (message for message, holds in _conflicts(choices, plan, model, gpu_count).items() if holds), ""
     ):
         raise InputError(conflict)
     return plan

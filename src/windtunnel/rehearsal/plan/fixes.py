@@ -1,52 +1,42 @@
 """A finding's fix as plan's own options, where the advice speaks of a script's lines."""
 
-import re
-from collections.abc import Iterator
-
 from msgspec.structs import replace
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Change, Fix, join_fixes
 from windtunnel.core.results.run import Plan
-
-_WAY = re.compile(r"fit with (.*?), at about")
 
 
 def with_options(finding: Finding, plan: Plan) -> Finding:
-    """What plan has no option for stays as it is, for the printed script."""
-    if not finding.fix or not (changes := list(_changes(finding, plan))):
+    """The finding with an option for each step of its fix. A step that has none stays, for the printed script."""
+    if not finding.fix:
         return finding
-    replaced = re.compile("|".join(lines for _, lines in changes))
-    left = [line for line in finding.fix.splitlines() if not replaced.search(line)]
-    return replace(finding, fix="\n".join([" ".join(options for options, _ in changes), *left]))
+    options: list[str] = []
+    left = []
+    for step in finding.fix.steps or [finding.fix]:
+        if found := [option for change in step.changes if (option := _option_for(change, plan))]:
+            options += found
+        else:
+            left.append(step)
+    return replace(finding, fix=join_fixes(Fix(" ".join(options)), *left)) if options else finding
 
 
-def _changes(finding: Finding, plan: Plan) -> Iterator[tuple[str, str]]:
-    """Options, each with a pattern for the lines that they stand in for."""
-    code, fix = finding.code, finding.fix or ""
-    way = found[1] if code == "how-to-fit" and (found := _WAY.search(finding.message)) else ""
-    if size := re.search(r"1/(\d+) of the batch|batches of ([\d,]+)", way):
-        yield _batch(plan, plan.batch_size // int(size[1]) if size[1] else int(size[2].replace(",", "")))
-    if "checkpointing" in way:
-        yield "--checkpointing", "checkpoint|In place of each call"
-    if "8-bit" in way:
-        yield "--optimizer adamw-8bit", "8bit"
-    if "autocast" in way:
-        yield f"--precision {'fp16' if 'fp16' in way else 'bf16'}", "autocast|[sS]caler"
-    if plan.attention == "eager" and (code == "attention-by-hand" or "fused attention" in way):
-        yield "--attention sdpa", "(?i:attn|attention)"
-    if code == "no-mixed-precision":
-        yield f"--precision {'bf16' if 'bfloat16' in fix else 'fp16'}", ""
-    elif code == "bf16-not-on-card":
-        yield "--precision fp16", ""
-    elif code == "tf32-off" and plan.precision == "fp32":
-        yield "--precision tf32", ""
-    elif code == "exposed-communication" and "MixedPrecisionPolicy" in fix:
-        yield f"--precision {'bf16' if 'bfloat16' in fix else 'fp16'}", ""
-    elif code == "smaller-card-would-do" and (card := re.search(r"--gpu \S+", fix)):
-        yield card[0], ""
-
-
-def _batch(plan: Plan, size: int) -> tuple[str, str]:
-    size = max(size, 1)
-    count = plan.accumulate * -(-plan.batch_size // size)
-    return f"--batch-size {size}" + f" --accumulate {count}" * (not plan.inference), r"batch_size|backward|step\("
+def _option_for(change: Change, plan: Plan) -> str | None:
+    match change:
+        case ("batch-size", int(size)) if plan.inference:
+            return f"--batch-size {size}"
+        case ("batch-size", int(size)):
+            return f"--batch-size {size} --accumulate {plan.accumulate * -(-plan.batch_size // size)}"
+        case ("checkpointing", _):
+            return "--checkpointing"
+        case ("8-bit-optimizer", _):
+            return "--optimizer adamw-8bit"
+        case ("bf16" | "fp16", _):
+            return f"--precision {change.name}"
+        case ("tf32", _) if plan.precision == "fp32":
+            return "--precision tf32"
+        case ("fused-attention", _) if plan.attention == "eager":
+            return "--attention sdpa"
+        case ("gpu", card):
+            return f"--gpu {card}"
+    return None

@@ -82,4 +82,5 @@ def _rename(value: Any, path: str) -> Any:
         return replace(value, **{name: _rename(each, path) for name, each in asdict(value).items()})
     if isinstance(value, list):
         return [_rename(each, path) for each in value]
-    return value.replace(path, SCRIPT_NAME) if isinstance(value, str) and path in value else value
+    # A fix keeps its parts, and names no file by its path.
+    return value.replace(path, SCRIPT_NAME) if type(value) is str else value

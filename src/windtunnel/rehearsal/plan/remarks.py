@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Plan
 from windtunnel.rehearsal.plan.draft import Draft
 from windtunnel.rehearsal.plan.model import Model
@@ -39,7 +40,7 @@ def plan_findings(plan: Plan, model: Model) -> Iterator[Finding]:
             code=Code.PLAN_UNQUANTISED,
             severity="warning",
             message="The checkpoint is quantised, and the plan is for the same model with whole weights.",
-            fix="For the quantised one, write a script that loads it and use `windtunnel run`.",
+            fix=Fix("For the quantised one, write a script that loads it and use `windtunnel run`."),
         )
     if plan.seq and model.longest_seq and plan.seq > model.longest_seq:
         yield Finding(
@@ -52,7 +53,7 @@ def plan_findings(plan: Plan, model: Model) -> Iterator[Finding]:
             code=Code.PLAN_FP16_WEIGHTS,
             severity="warning",
             message="Training fp16 weights without fp32 copies most often diverges.",
-            fix="Use --precision fp16-mixed, or bf16-true.",
+            fix=Fix("Use --precision fp16-mixed, or bf16-true."),
         )
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.trace.notes import Compilation, CompileOutcome
 from windtunnel.core.trace.shared import users_line
 from windtunnel.rehearsal.attempt import Attempt
@@ -18,7 +19,7 @@ _FINDINGS: dict[CompileOutcome, Finding] = {
         code=Code.COMPILE_EAGER,
         severity="warning",
         message=f"torch.compile could not be rehearsed ({{}}), so the figures are eager ones. {_WHEN_COMPILED}",
-        fix="If that error stems from the script, a real run meets it too.",
+        fix=Fix("If that error stems from the script, a real run meets it too."),
     ),
     "part-eager": Finding(
         code=Code.COMPILE_EAGER,
@@ -29,13 +30,13 @@ _FINDINGS: dict[CompileOutcome, Finding] = {
         code=Code.COMPILE_REFUSED,
         severity="warning",
         message="Dynamo refused to trace {}, so its figures are eager ones. A real run is likely to stop here.",
-        fix="Drop fullgraph=True, or remove what breaks the graph: TORCH_LOGS=graph_breaks names it.",
+        fix=Fix("Drop fullgraph=True, or remove what breaks the graph: TORCH_LOGS=graph_breaks names it."),
     ),
     "old-card": Finding(
         code=Code.COMPILE_OLD_CARD,
         severity="error",
         message="torch.compile would fail here: Triton needs compute capability 7.0. The figures are eager ones.",
-        fix="Switch compilation off, or take a newer card.",
+        fix=Fix("Switch compilation off, or take a newer card."),
     ),
     "no-cuda-graphs": Finding(
         code=Code.COMPILE_NO_CUDA_GRAPHS,

@@ -6,6 +6,7 @@ from msgspec import structs
 
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Severity
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Memory
 from windtunnel.core.trace.host import Saved
 from windtunnel.core.trace.notes import (
@@ -138,7 +139,7 @@ def _projections(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
 
 def _finding(code: str, severity: Severity, message: str, fix: str | None, stack: Frame | None) -> Finding:
     file, line = users_line(stack)
-    return Finding(code=code, severity=severity, message=message, fix=fix, file=file, line=line)
+    return Finding(code=code, severity=severity, message=message, fix=Fix(fix) if fix else None, file=file, line=line)
 
 
 def _projected(attempt: Attempt, loop: LoopKind) -> Projected | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from windtunnel.core.allocator import Settings
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Memory
 from windtunnel.core.trace.entries import Alloc, AllocatorSettings, MemoryFraction
 from windtunnel.core.trace.notes import NotReached, UnseenKernel
@@ -52,7 +53,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
             message=f"Memory grows by {format_bytes(growth.bytes_per_step)} a step, most of it allocated here. "
             f"At that rate the card is full in step {growth.overflow_step:,}"
             + (", but the script ends before that." if has_ended else "."),
-            fix="Keep numbers instead of tensors from step to step: loss.item(), or output.detach().cpu().",
+            fix=Fix("Keep numbers instead of tensors from step to step: loss.item(), or output.detach().cpu()."),
             file=growth.file,
             line=growth.line,
         )
@@ -62,7 +63,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
             code=Code.MEMORY_UNSETTLED,
             severity="warning",
             message=f"Memory had not settled after {len(attempt.steps.ends)} steps, so later ones may need more.",
-            fix="Run with --steps all, or start the script at its largest batch.",
+            fix=Fix("Run with --steps all, or start the script at its largest batch."),
             file=memory.peak.file,
             line=memory.peak.line,
         )
@@ -71,7 +72,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
             code=Code.NARROW_MARGIN,
             severity="warning",
             message="The margin is within our error: another driver, cuDNN algorithm or batch could reverse it.",
-            fix="Leave a tenth of the card free, or try it on the card before you commit to a long run.",
+            fix=Fix("Leave a tenth of the card free, or try it on the card before you commit to a long run."),
         )
 
 
@@ -100,7 +101,7 @@ def note_findings(attempt: Attempt) -> Iterator[Finding]:
             yield Finding(code=Code.OPAQUE_KERNEL, severity="warning", message=message, file=file, line=line)
     for note in attempt.all(NotReached):
         code, message, fix = _NOT_REACHED[note.what]
-        yield Finding(code=code, severity="warning", message=message.format(note.class_name), fix=fix)
+        yield Finding(code=code, severity="warning", message=message.format(note.class_name), fix=Fix(fix))
     for settings in attempt.all(AllocatorSettings):
         if unmodelled := Settings.parse(settings.text).unmodelled:
             message = f"The allocator's model leaves out {', '.join(unmodelled)}, so reserved memory may differ."
@@ -112,14 +113,14 @@ def _describe_cap(attempt: Attempt) -> str:
     return f" The script allows itself only {fractions[-1]:.0%} of the card." if fractions else ""
 
 
-def _fix_for(memory: Memory) -> str:
+def _fix_for(memory: Memory) -> Fix:
     parts = memory.by_category
     model_bytes = parts.parameters_bytes + parts.gradients_bytes + parts.optimizer_state_bytes
     if memory.growth:
-        return "Stop the growth."
+        return Fix("Stop the growth.")
     if model_bytes > memory.capacity_bytes:
-        return (
+        return Fix(
             f"Weights, gradients and optimizer state alone take {format_bytes(model_bytes)}, so no batch size will do. "
             "Take a larger card, shard the model, or train fewer parameters."
         )
-    return "Find the largest batch with --fit, or a card that is large enough with --compare."
+    return Fix("Find the largest batch with --fit, or a card that is large enough with --compare.")

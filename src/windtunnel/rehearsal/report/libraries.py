@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Memory
 from windtunnel.core.trace.notes import MissingPatch, PagedState, Simplification, SimplificationKind, UnseenKernel
 from windtunnel.core.trace.shared import users_line
@@ -42,7 +43,7 @@ def library_findings(attempt: Attempt, memory: Memory) -> Iterator[Finding]:
             code=Code.FLASH_ATTN_ASSUMED,
             severity="warning",
             message="The script needs flash-attn, which is not installed here. It was rehearsed as if it were.",
-            fix="Install flash-attn on the machine that you rent.",
+            fix=Fix("Install flash-attn on the machine that you rent."),
             file=file,
             line=line,
         )

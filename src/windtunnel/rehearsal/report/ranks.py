@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Ranks, Traffic
 from windtunnel.core.trace.entries import Collective, Outside
 from windtunnel.core.trace.notes import Simplification
@@ -42,7 +43,9 @@ def world_findings(attempt: Attempt, world: World, *, is_complete: bool) -> Iter
             severity="warning",
             message=f"The script never speaks to another rank, so {world.gpus:,} GPUs would run separate "
             "copies of it, or all crowd onto the first. The figures are those of one GPU on its own.",
-            fix="Call init_process_group and wrap the model in DistributedDataParallel or FSDP, or leave out --gpus.",
+            fix=Fix(
+                "Call init_process_group and wrap the model in DistributedDataParallel or FSDP, or leave out --gpus."
+            ),
         )
     elif is_complete and trains_apart(attempt):
         yield Finding(
@@ -50,7 +53,7 @@ def world_findings(attempt: Attempt, world: World, *, is_complete: bool) -> Iter
             severity="warning",
             message="No gradients or activations passed between the ranks after the first step, so each trains a model "
             "of its own.",
-            fix="Call the model through its DistributedDataParallel or FSDP wrapper, and not through .module.",
+            fix=Fix("Call the model through its DistributedDataParallel or FSDP wrapper, and not through .module."),
         )
     if any(each.operation in ("send", "recv") for each in _last_step(attempt)):
         yield Finding(
@@ -58,7 +61,7 @@ def world_findings(attempt: Attempt, world: World, *, is_complete: bool) -> Iter
             severity="warning",
             message=f"Ranks pass tensors to one another, as pipeline stages do. The verdict is for rank {world.rank} "
             "alone, and another may need more memory or time.",
-            fix=f"Rehearse the first and the last stage at least: --rank 0 and --rank {world.gpus - 1}.",
+            fix=Fix(f"Rehearse the first and the last stage at least: --rank 0 and --rank {world.gpus - 1}."),
         )
     for note in attempt.all(Simplification):
         if note.kind == "message-not-received":

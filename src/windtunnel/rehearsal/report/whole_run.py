@@ -10,6 +10,7 @@ from windtunnel.core.hardware import Gpu
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, by_severity
 from windtunnel.core.results.cost import Cost
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import RunReport, Time
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.length import UnknownLengthError, find_length
@@ -25,7 +26,9 @@ def add_cost(report: RunReport, seen: Attempt, gpu: Gpu, terms: Terms) -> RunRep
     except UnknownLengthError as error:
         length = None
         message = f"{'--tokens' if terms.length.tokens else '--epochs'} cannot be turned into steps: {error}."
-        findings = [Finding(code=Code.LENGTH_UNKNOWN, severity="warning", message=message, fix="Give --total-steps.")]
+        findings = [
+            Finding(code=Code.LENGTH_UNKNOWN, severity="warning", message=message, fix=Fix("Give --total-steps."))
+        ]
     costed = cost_of_steps(report.time, length, gpu, report.gpu_count, terms)
     findings += costed.findings
     # What the user asked about comes before advice of the same weight, and never before another error.

@@ -208,7 +208,8 @@ def _render(report: RunReport | CostReport, secrets: Secrets, command: str, **se
 
 
 def _printable(secrets: Secrets, value: Any) -> Any:
-    return secrets.mask(plain(value).plain) if type(value) is str else value
+    """Any text, a fix too, without secrets and control characters. What is HTML already stays."""
+    return secrets.mask(plain(value).plain) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
 def _source(sources: dict[str, str], file: str | None, line: int | None) -> list[tuple[int, str]]:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from ....core.trace.causes import SyncCause
 from ....core.trace.entries import StreamEvent
 from ...patches import provide, replace
 from ..backend import DEVICE_TYPE, native
@@ -26,7 +27,7 @@ def install(gpu: VirtualGpu) -> None:
         gpu.tracker.position.stream = stream_id
 
     def synchronize(*_: int) -> None:
-        gpu.sync(gpu.tracker.here(), "synchronize")
+        gpu.sync(gpu.tracker.here(), SyncCause.EXPLICIT)
 
     provide(
         native,
@@ -78,7 +79,7 @@ class Stream(torch.Stream):
         return True
 
     def synchronize(self) -> None:
-        self.gpu.sync(self.gpu.tracker.here(), "synchronize", stream=self.stream_id)
+        self.gpu.sync(self.gpu.tracker.here(), SyncCause.EXPLICIT, stream=self.stream_id)
 
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()
@@ -112,7 +113,7 @@ class Event:
         return True
 
     def synchronize(self) -> None:
-        Stream.gpu.sync(Stream.gpu.tracker.here(), "synchronize", event=self.cuda_event)
+        Stream.gpu.sync(Stream.gpu.tracker.here(), SyncCause.EXPLICIT, event=self.cuda_event)
 
     def elapsed_time(self, end_event: "Event") -> float:
         """Milliseconds of the host's clock: above zero, so that a rate can be printed, and no more than that."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ....core.trace.causes import Refusal
 from ..backend import native
 from ..card import TORCH_RELEASE, Card
 
@@ -61,7 +62,7 @@ def backend_number(name: str) -> int:
 
 def objection(card: Card, backend: str, call: Attention) -> str | None:
     if not _IS_ENABLED[backend]():
-        return "it is switched off"
+        return Refusal.SWITCHED_OFF
     if backend == "math":
         return None
     return next(_common_objections(call), None) or next(_OBJECTIONS[backend](card, call), None)
@@ -79,16 +80,16 @@ def _order(card: Card) -> list[str]:
 def _common_objections(call: Attention) -> Iterator[str]:
     query, key, value = call[:3]
     if any(each.dim() != 4 for each in call[:3]):
-        yield "query, key and value are not 4-D"
+        yield Refusal.NOT_4D
     if not query.shape[0] == key.shape[0] == value.shape[0]:
-        yield "the batch sizes differ"
+        yield Refusal.BATCH_SIZES
     heads, shared = query.shape[1], key.shape[1]
     may_share = call.enable_gqa or (shared == 1 and TORCH_RELEASE >= _ONE_HEAD_BROADCASTS_FROM)
     if shared != value.shape[1] or (heads % shared if may_share else heads != shared):
-        yield "the numbers of heads differ"
+        yield Refusal.HEAD_COUNTS
     has_gaps = query.shape[-1] != 1 and any(each.stride(-1) != 1 for each in call[:3])
     if has_gaps or (call.attn_mask is not None and call.attn_mask.stride(-1) != 1):
-        yield "the last dimension does not have stride 1"
+        yield Refusal.STRIDE
 
 
 def _flash_objections(card: Card, call: Attention) -> Iterator[str]:
@@ -98,7 +99,7 @@ def _flash_objections(card: Card, call: Attention) -> Iterator[str]:
     if call.query.dtype not in _HALVES:
         yield "it needs fp16 or bf16"
     if call.attn_mask is not None:
-        yield "it takes no attn_mask"
+        yield Refusal.MASK
     if len(set(call.widths)) > 1 or width > 256:
         yield "the head sizes differ or exceed 256"
     if call.is_causal and call.query.shape[2] != call.key.shape[2]:
@@ -111,13 +112,13 @@ def _flash_objections(card: Card, call: Attention) -> Iterator[str]:
 def _efficient_objections(card: Card, call: Attention) -> Iterator[str]:
     dtype, is_ampere = call.query.dtype, card.capability >= (8, 0)
     if dtype not in (torch.float16, torch.float32) and not (dtype is torch.bfloat16 and is_ampere):
-        yield "it needs fp16, fp32, or bf16 from compute capability 8.0"
+        yield Refusal.DTYPE
     has_tensor_cores = is_ampere or (dtype is torch.float16 and card.capability >= (7, 0))
     multiple = 16 // dtype.itemsize if has_tensor_cores else 1
     if call.widths[0] != call.widths[1] or any(width % multiple for width in call.widths):
-        yield f"the head size is not a multiple of {multiple}"
+        yield f"{Refusal.HEAD_SIZE}{multiple}"
     if call.query.shape[1] != call.key.shape[1] and TORCH_RELEASE < _EFFICIENT_HAS_GROUPS_FROM:
-        yield "it has no grouped-query attention in this torch"
+        yield Refusal.GROUPED_QUERY
 
 
 def _cudnn_objections(card: Card, call: Attention) -> Iterator[str]:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from windtunnel.core.results.common import Finding, Severity
+from windtunnel.core.results.fix import Fix
 from windtunnel.diagnose.doctor.stack import Stack
 
 Findings = Iterator[Finding]
 Rule = Callable[[Stack], Findings]
 
 
-def finding(severity: Severity, code: str, message: str, fix: str | None = None) -> Finding:
-    """In `fix`, each line after the first is a command."""
+def finding(severity: Severity, code: str, message: str, fix: Fix | None = None) -> Finding:
     return Finding(code=code, severity=severity, message=message, fix=fix)
 
 

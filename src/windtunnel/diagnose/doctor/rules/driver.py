@@ -1,18 +1,19 @@
 """Rules for what lies below torch: the driver, MIG and container images."""
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.diagnose.doctor import tables
 from windtunnel.diagnose.doctor.planned import Image, parse_image
 from windtunnel.diagnose.doctor.rules.common import Findings, Rule, by_the_tables, finding
 from windtunnel.diagnose.doctor.stack import Pair, Stack, Symptom, dotted, driver_is_older, pair
 from windtunnel.diagnose.doctor.wheels import driver_runs, nearest_wheel, newest_cuda, reinstall_advice
 
-_WSL_FIX = (
-    'Put the Windows driver\'s folder on the search path:\nexport LD_LIBRARY_PATH="/usr/lib/wsl/lib:$LD_LIBRARY_PATH"'
+_WSL_FIX = Fix(
+    "Put the Windows driver's folder on the search path:", 'export LD_LIBRARY_PATH="/usr/lib/wsl/lib:$LD_LIBRARY_PATH"'
 )
-INSTALL_DRIVER = (
-    "Install NVIDIA's driver and reboot, or start the container with --gpus all. On Ubuntu:\n"
-    "sudo ubuntu-drivers install"
+INSTALL_DRIVER = Fix(
+    "Install NVIDIA's driver and reboot, or start the container with --gpus all. On Ubuntu:",
+    "sudo ubuntu-drivers install",
 )
 
 
@@ -22,11 +23,11 @@ def describe_driver(stack: Stack) -> str:
     return f"a driver of CUDA {dotted(stack.driver_cuda)}" if stack.driver_cuda else "the driver"
 
 
-def update_driver(stack: Stack, version: str | None) -> str:
+def update_driver(stack: Stack, version: str | None) -> Fix:
     wanted = f"{version} or newer" if version else "a current one"
     if stack.has_windows_driver:
-        return f"Update the Windows driver to {wanted}, from nvidia.com/drivers."
-    return f"Update the host's driver to {wanted}, and reboot. On Ubuntu:\nsudo ubuntu-drivers install"
+        return Fix(f"Update the Windows driver to {wanted}, from nvidia.com/drivers.")
+    return Fix(f"Update the host's driver to {wanted}, and reboot. On Ubuntu:", "sudo ubuntu-drivers install")
 
 
 def _too_old_for_wheel(stack: Stack) -> Findings:
@@ -67,12 +68,12 @@ def _minor_version_note(stack: Stack, cuda: Pair) -> Findings:
         yield finding("info", "driver-minor-compatibility", message)
 
 
-def _either_side(stack: Stack, floor: str | None) -> str:
+def _either_side(stack: Stack, floor: str | None) -> Fix:
     wheel = nearest_wheel(stack)
     if wheel is None:
         return update_driver(stack, floor)
     target = f" to {floor} or newer" if floor else ""
-    return f"Update the driver{target}, or change the wheel. {reinstall_advice(stack, wheel)}"
+    return join_fixes(Fix(f"Update the driver{target}, or change the wheel."), reinstall_advice(stack, wheel))
 
 
 def _too_old_for_other_code(stack: Stack) -> Findings:
@@ -85,9 +86,9 @@ def _too_old_for_other_code(stack: Stack) -> Findings:
             f"CUDA says {seen}: its libcuda is newer than the loaded driver, and this card cannot bridge that. "
             "The cause is an image with a newer CUDA than the host's driver, or a driver update without a reboot."
         )
-        fix = (
-            "Reboot if the driver was just updated. Else update the host's driver, or run in the image:\n"
-            "apt-get remove 'cuda-compat-*'"
+        fix = Fix(
+            "Reboot if the driver was just updated. Else update the host's driver, or run in the image:",
+            "apt-get remove 'cuda-compat-*'",
         )
         yield finding("error", "driver-too-old", message, fix)
 
@@ -107,7 +108,7 @@ def _suits_card(stack: Stack) -> Findings:
             yield finding("error", "driver-too-old", message, update_driver(stack, first))
         elif known.last_driver and driver_is_older(known.last_driver, stack.driver):
             message = f"Branch {known.last_driver} is the last to support {cards}, and this is {stack.driver}."
-            fix = f"Use that branch. On Ubuntu:\nsudo apt install nvidia-driver-{known.last_driver}"
+            fix = Fix("Use that branch. On Ubuntu:", f"sudo apt install nvidia-driver-{known.last_driver}")
             yield finding("error", "driver-too-new", message, fix)
 
 
@@ -116,9 +117,10 @@ def _halves_disagree(stack: Stack) -> Findings:
         message = (
             f"The driver says {seen}: the loaded kernel module and the driver's libraries differ, as after an update."
         )
-        fix = (
+        fix = Fix(
             "Reboot. If it stays, two driver versions are installed, or a container's /usr/local/cuda/compat is on "
-            "LD_LIBRARY_PATH and is older than the host's driver.\nsudo reboot"
+            "LD_LIBRARY_PATH and is older than the host's driver.",
+            "sudo reboot",
         )
         yield finding("error", "driver-library-mismatch", message, fix)
 
@@ -130,9 +132,9 @@ def _absent(stack: Stack) -> Findings:
         yield finding("error", "wsl-libcuda-not-found", message, _WSL_FIX)
     elif link := stack.seen("no_libcuda_link"):
         message = f"The loader says {link}. cuDNN 8 and Triton want that name, without a version."
-        fix = (
-            "Add the link beside libcuda.so.1:\n"
-            'sudo ln -s libcuda.so.1 "$(dirname "$(ldconfig -p | grep -om1 \'/.*libcuda.so.1\')")/libcuda.so"'
+        fix = Fix(
+            "Add the link beside libcuda.so.1:",
+            'sudo ln -s libcuda.so.1 "$(dirname "$(ldconfig -p | grep -om1 \'/.*libcuda.so.1\')")/libcuda.so"',
         )
         if stack.wsl is None:
             yield finding(
@@ -145,7 +147,7 @@ def _absent(stack: Stack) -> Findings:
     elif seen := stack.seen("no_driver", "no_libcuda"):
         if stack.has_nvidia_hardware is False:
             message = "No NVIDIA GPU or driver was found, so nothing here can use CUDA."
-            yield finding("warning", "no-driver", message, "Nothing to mend. A rehearsal needs no GPU.")
+            yield finding("warning", "no-driver", message, Fix("Nothing to mend. A rehearsal needs no GPU."))
         elif stack.wsl:
             message = f"No driver answers: {seen}. WSL uses the Windows driver; never install a Linux one in it."
             yield finding("error", "wsl-libcuda-not-found", message, _WSL_FIX)
@@ -162,9 +164,9 @@ def _has_instances(stack: Stack) -> Findings:
     if stack.mig_instances or not (enabled or none_listed) or (stack.cuda_available and not none_listed):
         return
     index = enabled[0] if enabled else 0
-    fix = (
-        "Create an instance (profile 0 is the whole card), or turn MIG off:"
-        f"\nsudo nvidia-smi mig -i {index} -cgi 0 -C  # or: sudo nvidia-smi -i {index} -mig 0"
+    fix = Fix(
+        "Create an instance (profile 0 is the whole card), or turn MIG off:",
+        f"sudo nvidia-smi mig -i {index} -cgi 0 -C  # or: sudo nvidia-smi -i {index} -mig 0",
     )
     where = f"MIG is on for GPU {', '.join(map(str, enabled))}" if enabled else "MIG is on"
     if not none_listed:
@@ -183,7 +185,7 @@ def _name_format(stack: Stack) -> Findings:
         return
     failed = stack.seen("unknown_device", "no_device") or stack.cuda_available is False
     message = f"{name} is the old way to name an instance. From driver {_NEW_NAMES_SINCE_DRIVER} on it is MIG-<uuid>."
-    fix = "Pass the MIG-<uuid> that this prints:\nnvidia-smi -L"
+    fix = Fix("Pass the MIG-<uuid> that this prints:", "nvidia-smi -L")
     yield finding("error" if failed else "warning", "mig-old-uuid-format", message, fix)
 
 
@@ -196,8 +198,8 @@ def _tag_exists(stack: Stack) -> Findings:
     refusal = stack.seen("image_not_found")
     reference = refusal.values["image"] if refusal else stack.image
     image = parse_image(reference)
-    pull = f"\ndocker pull {_nearest_tag(image)}" if image and image.cuda_release else ""
-    fix = f"Take a tag from hub.docker.com/r/nvidia/cuda/tags{', most likely:' if pull else '.'}{pull}"
+    pull = [f"docker pull {_nearest_tag(image)}"] if image and image.cuda_release else []
+    fix = Fix(f"Take a tag from hub.docker.com/r/nvidia/cuda/tags{', most likely:' if pull else '.'}", *pull)
     if refusal:
         yield finding("error", "no-such-image", f"The registry says {refusal}.", fix)
     elif image and image.cuda_release:
@@ -227,7 +229,10 @@ def _may_start(stack: Stack) -> Findings:
         needed = tables.bundled_driver(pair(refusal.values["cuda"]))
         message = f"The container runtime says {refusal}: the image asks for a newer driver than the host's."
         yield finding(
-            "error", "driver-too-old", message, f"Take an older image, or else: {update_driver(stack, needed)}"
+            "error",
+            "driver-too-old",
+            message,
+            join_fixes(Fix("Take an older image, or else:"), update_driver(stack, needed)),
         )
         return
     image = parse_image(stack.image)
@@ -246,17 +251,19 @@ def _may_start(stack: Stack) -> Findings:
             f"{stack.image} asks for a driver of CUDA {dotted(cuda)}, and this is {describe_driver(stack)}. "
             "The container starts only on a data-centre or workstation card with a long-term driver branch."
         )
-        fix = f"Take an image of CUDA {dotted(known)} or older, or else: {update_driver(stack, needed)}"
+        fix = join_fixes(Fix(f"Take an image of CUDA {dotted(known)} or older, or else:"), update_driver(stack, needed))
         yield finding("error" if stack.has_geforce else "warning", "driver-too-old", message, fix)
 
 
 def _contents_known(stack: Stack) -> Findings:
     if stack.source == "planned" and stack.image and not parse_image(stack.image):
-        fix = "Ask it:\ndocker run --rm --gpus all IMAGE python -m torch.utils.collect_env | windtunnel doctor -"
+        fix = Fix("Ask it:", "docker run --rm --gpus all IMAGE python -m torch.utils.collect_env | windtunnel doctor -")
         yield finding("warning", "unknown-image", f"The tag {stack.image} does not say what the image holds.", fix)
     elif stack.source == "planned" and stack.installs_unseen and not stack.request and not stack.plans_tensorflow:
         message = "Any torch comes from a requirements file, a project or conda, which are not followed."
-        yield finding("warning", "unknown-image", message, "Name the torch with --torch, such as --torch 2.5.1+cu124.")
+        yield finding(
+            "warning", "unknown-image", message, Fix("Name the torch with --torch, such as --torch 2.5.1+cu124.")
+        )
 
 
 RULES: tuple[Rule, ...] = (

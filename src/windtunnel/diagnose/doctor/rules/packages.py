@@ -8,6 +8,7 @@ from dataclasses import replace
 from packaging.version import Version
 
 from windtunnel.core.results.common import Severity
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.diagnose.doctor import tables
 from windtunnel.diagnose.doctor.planned import parse_image
 from windtunnel.diagnose.doctor.rules.common import Findings, Rule, by_the_tables, finding
@@ -40,9 +41,9 @@ def _shadowed(stack: Stack) -> Findings:
         yield finding("warning", "library-shadowed", message, _unshadow(stack, stack.loaded_rivals))
 
 
-def _unshadow(stack: Stack, rivals: list[str]) -> str:
+def _unshadow(stack: Stack, rivals: list[str]) -> Fix:
     if any(rival in stack.variables.get("LD_PRELOAD", "") for rival in rivals):
-        return "Stop preloading it:\nunset LD_PRELOAD"
+        return Fix("Stop preloading it:", "unset LD_PRELOAD")
     folders = [folder for folder in stack.variables.get("LD_LIBRARY_PATH", "").split(":") if folder]
     guilty = {posixpath.dirname(rival) for rival in rivals}
     suspects = [f for f in folders if posixpath.normpath(f) in guilty] or [
@@ -52,7 +53,7 @@ def _unshadow(stack: Stack, rivals: list[str]) -> str:
         return _remove_twins(stack, twins[0])
     kept = ":".join(folder for folder in folders if folder not in suspects)
     command = f"export LD_LIBRARY_PATH={shlex.quote(kept)}" if suspects and kept else "unset LD_LIBRARY_PATH"
-    return f"Take the system's CUDA folders off the search path. If that does not help, reinstall torch.\n{command}"
+    return Fix("Take the system's CUDA folders off the search path. If that does not help, reinstall torch.", command)
 
 
 def _twins(stack: Stack) -> list[list[str]]:
@@ -64,12 +65,13 @@ def _twins(stack: Stack) -> list[list[str]]:
     return [group for group in groups if len(group) > 1]
 
 
-def _remove_twins(stack: Stack, names: list[str]) -> str:
+def _remove_twins(stack: Stack, names: list[str]) -> Fix:
     ours = f"-cu{stack.torch_cuda[0]}" if stack.torch_cuda else names[-1][-5:]
     keep = next((name for name in names if name.endswith(ours)), names[-1])
-    return (
-        f"Keep only torch's:\n{pip(stack)} uninstall -y {' '.join(names)}\n"
-        f"{pip(stack)} install {keep}=={stack.packages[keep]}"
+    return Fix(
+        "Keep only torch's:",
+        f"{pip(stack)} uninstall -y {' '.join(names)}",
+        f"{pip(stack)} install {keep}=={stack.packages[keep]}",
     )
 
 
@@ -90,7 +92,7 @@ def _as_pinned(stack: Stack) -> Findings:
         if installed and pinned and (installed.major != pinned.major or series(installed) < series(pinned)):
             message = f"{name} is {installed}, and {wheel} was built with {pinned}."
             yield finding(
-                "warning", f"{library}-mismatch", message, f"Restore it:\n{pip(stack)} install {name}=={pinned}"
+                "warning", f"{library}-mismatch", message, Fix("Restore it:", f"{pip(stack)} install {name}=={pinned}")
             )
 
 
@@ -100,7 +102,7 @@ def _missing(stack: Stack) -> Findings:
             f"{seen.values['file']} cannot be loaded. Either torch's NVIDIA wheels were removed, "
             "or the package that asks for it was built for another CUDA or cuDNN than torch's."
         )
-        fix = (
+        fix = Fix(
             "Take a build of that package for torch's CUDA. If torch itself asks: "
             f"{reinstall_advice(stack, nearest_wheel(stack))}"
         )
@@ -157,23 +159,25 @@ def _build_doubt(stack: Stack, name: str, version: Version) -> tuple[str, bool] 
     return None
 
 
-def _companion_fix(stack: Stack, name: str) -> str:
+def _companion_fix(stack: Stack, name: str) -> Fix:
     if name not in COMPANIONS:
         return _rebuild(stack, name)
     if stack.torch and stack.accelerator == "cpu" and (release := tables.release(stack.torch)) and name in release.pins:
         index = "--index-url https://download.pytorch.org/whl/cpu"
-        return (
-            "Install the matching one:\n"
-            f"{pip(stack)} install --force-reinstall --no-deps {name}=={release.pins[name]} {index}"
+        return Fix(
+            "Install the matching one:",
+            f"{pip(stack)} install --force-reinstall --no-deps {name}=={release.pins[name]} {index}",
         )
     stack = replace(stack, requested_packages={**stack.requested_packages, name: None})
     wheel = own_wheel(stack)
     keep = "" if stack.torch else " --torch VERSION gives the set for the torch that you have."
-    return f"Take them together from one index.{keep} {reinstall_advice(stack, wheel or nearest_wheel(stack))}"
+    return join_fixes(
+        Fix(f"Take them together from one index.{keep}"), reinstall_advice(stack, wheel or nearest_wheel(stack))
+    )
 
 
-def _rebuild(stack: Stack, name: str) -> str:
-    return f"Install the torch that it was built for, or build it again for this one:\n{rebuild_line(stack, name)}"
+def _rebuild(stack: Stack, name: str) -> Fix:
+    return Fix("Install the torch that it was built for, or build it again for this one:", rebuild_line(stack, name))
 
 
 def _other_extensions(stack: Stack) -> Findings:
@@ -188,12 +192,12 @@ def _other_extensions(stack: Stack) -> Findings:
 
 
 def _numpy(stack: Stack) -> Findings:
-    fix = f'Use NumPy 1, or torch 2.3 or newer (2.4.1 on Windows):\n{pip(stack)} install "numpy<2"'
+    fix = Fix("Use NumPy 1, or torch 2.3 or newer (2.4.1 on Windows):", f'{pip(stack)} install "numpy<2"')
     numpy, torch = stack.packages.get("numpy"), stack.torch
     old_torch = torch is not None and not supports_numpy_2(torch, stack)
     seen = stack.seen("numpy_abi") or (stack.seen("numpy_unavailable") if old_torch else None)
     if seen and torch and not old_torch:
-        fix = f'Upgrade the package in the traceback, or use NumPy 1:\n{pip(stack)} install "numpy<2"'
+        fix = Fix("Upgrade the package in the traceback, or use NumPy 1:", f'{pip(stack)} install "numpy<2"')
         yield finding(
             "error",
             "numpy2-abi",
@@ -215,7 +219,7 @@ def _triton(stack: Stack) -> Findings:
     release, installed = tables.release(stack.torch), stack.packages.get("triton")
     pinned = release.pins.get("triton") if release else None
     wanted = "triton-windows" if stack.platform == "windows" else f"triton=={pinned}" if pinned else "triton"
-    fix = f"Install the Triton that this torch pins:\n{pip(stack)} install {wanted}"
+    fix = Fix("Install the Triton that this torch pins:", f"{pip(stack)} install {wanted}")
     if seen := stack.seen("triton_missing", "triton_broken"):
         yield finding("error", "triton-mismatch", f"The log says {seen}, so torch.compile cannot work.", fix)
     elif pinned and installed and series(pinned) != series(installed) and stack.accelerator != "cpu":
@@ -226,20 +230,16 @@ def _triton(stack: Stack) -> Findings:
 # The system's CUDA toolkit. It matters only for compiling extensions.
 
 
-def _toolkit_fix(stack: Stack) -> str:
+def _toolkit_fix(stack: Stack) -> Fix:
     if stack.torch_cuda is None:
-        return (
-            "Install the CUDA toolkit of the version that this prints, and point CUDA_HOME at it:\n"
-            'python -c "import torch; print(torch.version.cuda)"'
+        return Fix(
+            "Install the CUDA toolkit of the version that this prints, and point CUDA_HOME at it:",
+            'python -c "import torch; print(torch.version.cuda)"',
         )
     if stack.image:
-        return f"Build on a devel image of CUDA {dotted(stack.torch_cuda)}."
-    return "\n".join(
-        [
-            f"Install the toolkit of CUDA {dotted(stack.torch_cuda)}, from NVIDIA's repository:",
-            *toolkit_steps(stack, stack.torch_cuda),
-        ]
-    )
+        return Fix(f"Build on a devel image of CUDA {dotted(stack.torch_cuda)}.")
+    advice = f"Install the toolkit of CUDA {dotted(stack.torch_cuda)}, from NVIDIA's repository:"
+    return Fix(advice, *toolkit_steps(stack, stack.torch_cuda))
 
 
 def _matches_torch(stack: Stack) -> Findings:
@@ -321,21 +321,21 @@ def build_line(stack: Stack) -> str:
     return f"FLASH_ATTENTION_FORCE_BUILD=TRUE {pip(stack)} install {_REINSTALL} flash-attn"
 
 
-def _flash_attn_fix(stack: Stack) -> str:
+def _flash_attn_fix(stack: Stack) -> Fix:
     seen = stack.seen("flash_attn_abi")
     wants_new_abi = seen and "cxx11" in seen.values.get("symbol", "")
     if wants_new_abi and not _uses_new_abi(stack):
-        return (
-            "It wants the C++11 ABI. Use torch 2.7 or newer, or the last release for the old ABI:\n"
-            f"{pip(stack)} install {_REINSTALL} flash-attn=={_LAST_FOR_OLD_ABI}"
+        return Fix(
+            "It wants the C++11 ABI. Use torch 2.7 or newer, or the last release for the old ABI:",
+            f"{pip(stack)} install {_REINSTALL} flash-attn=={_LAST_FOR_OLD_ABI}",
         )
-    return f"Build it against this torch, which needs nvcc and can take an hour:\n{build_line(stack)}"
+    return Fix("Build it against this torch, which needs nvcc and can take an hour:", build_line(stack))
 
 
 def _supports_card(stack: Stack) -> Findings:
-    fix = (
-        'Use torch\'s own attention (attn_implementation="sdpa") in fp16, and remove the package:\n'
-        f"{pip(stack)} uninstall -y flash-attn"
+    fix = Fix(
+        'Use torch\'s own attention (attn_implementation="sdpa") in fp16, and remove the package:',
+        f"{pip(stack)} uninstall -y flash-attn",
     )
     need = f"flash-attn 2 needs compute capability {dotted(_OLDEST_CARD)} or newer"
     old = [device for device in stack.devices.values() if device.capability and device.capability < _OLDEST_CARD]
@@ -359,10 +359,10 @@ def _finds_its_libraries(stack: Stack) -> Findings:
     build = tables.tensorflow_build(version) if version else None
     needs = f"TensorFlow {version} is built for CUDA {dotted(build[0])} and cuDNN {dotted(build[1])}" if build else ""
     if version and build and series(version) < _BRINGS_CUDA_SINCE:
-        fix = f"Install those:\nconda install -c conda-forge cudatoolkit={dotted(build[0])} cudnn={build[1][0]}"
+        fix = Fix("Install those:", f"conda install -c conda-forge cudatoolkit={dotted(build[0])} cudnn={build[1][0]}")
     else:
         pin = f"=={version.public}" if version else ""
-        fix = f'Let pip bring the matching libraries:\n{pip(stack)} install "tensorflow[and-cuda]{pin}"'
+        fix = Fix("Let pip bring the matching libraries:", f'{pip(stack)} install "tensorflow[and-cuda]{pin}"')
     # Without a GPU, TensorFlow complains of libraries too. It gives up on "some GPU libraries" only if it found one.
     if seen := stack.seen("tensorflow_missing_library", "tensorflow_skipped_gpu"):
         message = f"TensorFlow says {seen}, and runs on the CPU.{f' {needs}.' if needs else ''}"
@@ -378,7 +378,7 @@ def _finds_its_libraries(stack: Stack) -> Findings:
         message = (
             f"TensorFlow {version} cannot use a GPU on native Windows; {dotted(_LAST_FOR_WINDOWS_GPUS)} was the last."
         )
-        yield finding("warning", "tensorflow-cuda-mismatch", message, "Run it under WSL 2:\nwsl --install")
+        yield finding("warning", "tensorflow-cuda-mismatch", message, Fix("Run it under WSL 2:", "wsl --install"))
     elif driver_runs(stack, build[0]) is False:
         message = f"{needs}, which {describe_driver(stack)} cannot run."
         yield finding(severity, "driver-too-old", message, update_driver(stack, tables.oldest_driver(build[0])))

@@ -6,6 +6,7 @@ from typing import Literal
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.diagnose.doctor import tables
 from windtunnel.diagnose.doctor.paste.packages import request_for
 from windtunnel.diagnose.doctor.planned import matching_releases, pinned_version
@@ -38,7 +39,9 @@ from windtunnel.diagnose.doctor.wheels import (
 def _is_installed(stack: Stack) -> Findings:
     if stack.seen("torch_absent") and stack.seen("isolated_build"):
         message = "A package imports torch as it builds, and pip builds it in a fresh environment that has none."
-        fix = f"Install torch first, and let the build see it:\n{pip(stack)} install --no-build-isolation PACKAGE"
+        fix = Fix(
+            "Install torch first, and let the build see it:", f"{pip(stack)} install --no-build-isolation PACKAGE"
+        )
         yield finding("error", "torch-missing", message, fix)
     elif stack.seen("torch_absent"):
         fix = reinstall_advice(replace(stack, source="planned"), best_wheel(stack))
@@ -67,9 +70,9 @@ def _has_cuda(stack: Stack) -> Findings:
         yield finding("warning", "cpu-only-wheel", message, _build_fix(stack))
 
 
-def _build_fix(stack: Stack) -> str:
+def _build_fix(stack: Stack) -> Fix:
     if stack.platform == "macos":
-        return 'A Mac has no CUDA. Use the device "mps" or "cpu".'
+        return Fix('A Mac has no CUDA. Use the device "mps" or "cpu".')
     return reinstall_advice(stack, nearest_wheel(stack))
 
 
@@ -79,7 +82,7 @@ def _build_fix(stack: Stack) -> str:
 _COMPLETE_SINCE = Version("1.13.0")
 # Source: pytorch/pytorch RELEASE.md.
 _LAST_SERIES_FOR_CUDA_12 = (2, 14)
-_LOOK_IT_UP = "Check pytorch.org/get-started, or update Windtunnel."
+_LOOK_IT_UP = Fix("Check pytorch.org/get-started, or update Windtunnel.")
 
 
 def _was_published(stack: Stack) -> Findings:
@@ -111,7 +114,7 @@ def _refused_request(stack: Stack, specifier: str) -> TorchRequirement:
     return TorchRequirement(request.torch, request.cuda or asked or cuda_in_tag(index.text if index else None))
 
 
-def _instead(stack: Stack, request: TorchRequirement) -> str:
+def _instead(stack: Stack, request: TorchRequirement) -> Fix:
     """Keep as much of the request as can be kept."""
     planned = replace(stack, source="planned")
     concessions = ((request.torch, request.cuda), (request.torch, None), (None, request.cuda), (None, None))
@@ -267,7 +270,7 @@ def _has_code_for_card(stack: Stack) -> Findings:
         capabilities = ";".join(map(dotted, verdicts))
         message = f"CUDA says {failure}. torch has code for this card, so the kernel is an extension's."
         command = f'TORCH_CUDA_ARCH_LIST="{capabilities}" {rebuild_line(stack, "PACKAGE")}'
-        fix = f"Rebuild the extension in the traceback:\n{command}"
+        fix = Fix("Rebuild the extension in the traceback:", command)
         yield finding("error", "arch-missing", message, fix)
     elif failure or (complaint and not covered and not _WRONGLY_REFUSED & set(verdicts)):
         cards = "".join(f" {_card(stack, capability)}." for capability in verdicts)
@@ -285,20 +288,20 @@ def _card(stack: Stack, capability: Pair) -> str:
     return f"The card is sm_{packed(capability)}" if name.startswith("sm_") else f"{name} is sm_{packed(capability)}"
 
 
-def _architecture_fix(stack: Stack) -> str:
+def _architecture_fix(stack: Stack) -> Fix:
     if not stack.capabilities:
-        return f"Find the card's compute capability, then ask for a wheel:\n{QUERY_GPU}\nwindtunnel doctor --gpu sm_NN"
+        return Fix(
+            "Find the card's compute capability, then ask for a wheel:", QUERY_GPU, "windtunnel doctor --gpu sm_NN"
+        )
     if stack.arm:
-        return "The tables cover x86-64 only. On a Jetson, take torch from NVIDIA's JetPack index."
+        return Fix("The tables cover x86-64 only. On a Jetson, take torch from NVIDIA's JetPack index.")
     if wheel := nearest_wheel(stack):
         return reinstall_advice(stack, wheel)
     if wheel := nearest_wheel(stack, any_driver=True):
-        return (
-            f"Update the driver to {tables.oldest_driver(wheel.build.cuda)} or newer first. "
-            f"{reinstall_advice(stack, wheel)}"
-        )
-    return (
-        'No wheel in the tables has code for this card. Use another card, or the CPU:\nexport CUDA_VISIBLE_DEVICES=""'
+        first = Fix(f"Update the driver to {tables.oldest_driver(wheel.build.cuda)} or newer first.")
+        return join_fixes(first, reinstall_advice(stack, wheel))
+    return Fix(
+        "No wheel in the tables has code for this card. Use another card, or the CPU:", 'export CUDA_VISIBLE_DEVICES=""'
     )
 
 

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.diagnose.seeds.orders import metric_path
 from windtunnel.diagnose.seeds.outcome import Outcome
 from windtunnel.diagnose.seeds.records import sources
 from windtunnel.diagnose.seeds.request import Request
 
 _NAMES_SHOWN = 3
-_OWN_FOLDER = "Give each run its own place, as in --output-dir {dir}, or from the variable WINDTUNNEL_RUN_DIR."
+_OWN_FOLDER = Fix("Give each run its own place, as in --output-dir {dir}, or from the variable WINDTUNNEL_RUN_DIR.")
 
 
 def shared_files(request: Request, outcomes: list[Outcome]) -> Iterator[Finding]:
@@ -37,7 +38,7 @@ def shared_files(request: Request, outcomes: list[Outcome]) -> Iterator[Finding]
 def changed_inputs(outcomes: list[Outcome]) -> Iterator[Finding]:
     notes = {note for outcome in outcomes for note in outcome.notes}
     versions = Counter(path for path, _ in sources(notes))
-    fix = "If that can affect the result, start again with --fresh."
+    fix = Fix("If that can affect the result, start again with --fresh.")
     if edited := {name for name, count in versions.items() if count > 1}:
         message = f"{_listed(edited)} changed between one run and another, so they did not all run the same code."
         yield Finding(code="code-differs", severity="warning", message=message, fix=fix)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.diagnose.seeds.metrics import Metric, held_out_names
 from windtunnel.diagnose.seeds.metrics.samples import normalise
 from windtunnel.diagnose.seeds.outcome import Outcome
@@ -32,7 +33,7 @@ def missing_values(outcomes: list[Outcome]) -> Iterator[Finding]:
         if log is None:
             reason = "not started, since the first runs gave no value"
             fix = "They start once the metric is found."
-        yield Finding(code=code, severity="error", message=f"{_labels(group)}: {reason}.", fix=fix, file=log)
+        yield Finding(code=code, severity="error", message=f"{_labels(group)}: {reason}.", fix=Fix(fix), file=log)
 
 
 def doubtful_values(outcomes: list[Outcome]) -> Iterator[Finding]:
@@ -49,7 +50,7 @@ def doubtful_values(outcomes: list[Outcome]) -> Iterator[Finding]:
             code="mixed-metrics",
             severity="warning",
             message=f"The runs' values were read under different names: {', '.join(sorted(names.values()))}.",
-            fix="Give --metric the full name.",
+            fix=Fix("Give --metric the full name."),
         )
 
 
@@ -64,7 +65,7 @@ def other_metrics(metric: Metric, outcomes: list[Outcome], *, is_printed: bool) 
             severity="warning",
             message=f"{metric.name} is printed for {' and for '.join(sorted(first.reading.splits))} under one name, "
             f"and all of those were read as one series. Seed {first.run.seed} gave `{first.reading.text}`.",
-            fix=rf"Pick out the lines with a pattern, as in --pattern '(?i)test.*{metric.name}\W+([\d.]+)'.",
+            fix=Fix(rf"Pick out the lines with a pattern, as in --pattern '(?i)test.*{metric.name}\W+([\d.]+)'."),
         )
     names = held_out_names(first.run.folder.log, metric) if metric.is_default else []
     if names and first.reading.name not in names:
@@ -73,7 +74,7 @@ def other_metrics(metric: Metric, outcomes: list[Outcome], *, is_printed: bool) 
             severity="info",
             message=f"This is `{first.reading.name}`, since no metric was named. "
             f"The runs also print {', '.join(f'`{name}`' for name in names[:_LABELS_SHOWN])}.",
-            fix=f"--metric {shlex.quote(names[0])} reads the same runs again, and repeats none.",
+            fix=Fix(f"--metric {shlex.quote(names[0])} reads the same runs again, and repeats none."),
         )
 
 
@@ -83,7 +84,7 @@ def troubled_endings(outcomes: list[Outcome]) -> Iterator[Finding]:
             code="disk-full",
             severity="warning",
             message=f"{_labels(full)}: the disk was full for a while, so the last lines of output may be missing.",
-            fix="Check the end of the log. To run a seed again, delete its folder.",
+            fix=Fix("Check the end of the log. To run a seed again, delete its folder."),
         )
     left = {outcome.run: outcome.ending.left_running for outcome in outcomes if outcome.ending}
     if names := sorted({name for names in left.values() for name in names}):
@@ -92,7 +93,7 @@ def troubled_endings(outcomes: list[Outcome]) -> Iterator[Finding]:
             severity="warning",
             message=f"{_labels([outcome for outcome in outcomes if left.get(outcome.run)])}: the script ended while "
             f"{', '.join(names)} went on, which was then stopped. If that did the training, the value is not its last.",
-            fix="Have the script wait for what it starts.",
+            fix=Fix("Have the script wait for what it starts."),
         )
 
 

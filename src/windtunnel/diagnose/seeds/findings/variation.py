@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from windtunnel.core.results.common import Finding
+from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.seeds import Comparison
 from windtunnel.diagnose.seeds.outcome import Outcome
 from windtunnel.diagnose.seeds.records import Note
@@ -51,12 +52,16 @@ def _fixed_seed(outcomes: list[Outcome]) -> Note | None:
     return None
 
 
-def _fix(request: Request, fixed: Note | None) -> str:
+def _fix(request: Request, fixed: Note | None) -> Fix:
     if request.seeding == "placeholder":
-        return "Have the script seed its generators with the value that {seed} gives it."
+        return Fix("Have the script seed its generators with the value that {seed} gives it.")
     if fixed:
-        return "Pass the seed to the script, as in --seed {seed}, or add --override-seeds to vary its own seeds too."
-    return "Pass the seed to the script, as in --seed {seed}: a generator that it makes itself is out of our reach."
+        return Fix(
+            "Pass the seed to the script, as in --seed {seed}, or add --override-seeds to vary its own seeds too."
+        )
+    return Fix(
+        "Pass the seed to the script, as in --seed {seed}: a generator that it makes itself is out of our reach."
+    )
 
 
 def comparison_without_noise(comparison: Comparison | None) -> Iterator[Finding]:
@@ -68,12 +73,12 @@ def comparison_without_noise(comparison: Comparison | None) -> Iterator[Finding]
             code="versus-has-no-effect",
             severity="warning",
             message="Both settings gave the same value on every seed.",
-            fix="--versus adds its arguments at the end. Check that the script reads them, and lets the last win.",
+            fix=Fix("--versus adds its arguments at the end. Check that the script reads them, and lets the last win."),
         )
     elif is_constant and comparison.significant:
         yield Finding(
             code="constant-difference",
             severity="warning",
             message="The difference is the same on every seed. If that comes from rounding, the test is too sure.",
-            fix="Print the metric with more digits.",
+            fix=Fix("Print the metric with more digits."),
         )
