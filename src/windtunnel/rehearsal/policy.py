@@ -58,7 +58,9 @@ def apply_policy(report: RunReport, policy: Policy) -> RunReport:
         tried=[replace(each, new_findings=kept(each.new_findings)) if each.after else each for each in report.tried],
         failed_on=list(dict.fromkeys(failing)),
         ignored=list(dict.fromkeys(each.code for each in report.findings if each.code in policy.ignore)),
-        assumptions=report.assumptions + [f"Defaults are from {policy.source}."] * bool(policy.source),
+        assumptions=[*report.assumptions, f"Defaults are from {policy.source}."]
+        if policy.source
+        else report.assumptions,
     )
 
 

@@ -66,8 +66,8 @@ def _headline(report: RunReport) -> Text:
     elif cost.per_thousand_steps:
         figures.append(f"about {format_money(cost.per_thousand_steps, currency, 2)} a thousand steps")
     has_misses = any(each.fits and not each.qualifies for each in report.compare)
-    priced = " with a price" * any(each.qualifies and not each.cost.price for each in report.compare)
-    title = f"Cheapest{priced}{' within the limits' * has_misses}" if report.cheapest else "It fits"
+    priced = " with a price" if any(each.qualifies and not each.cost.price for each in report.compare) else ""
+    title = f"Cheapest{priced}{' within the limits' if has_misses else ''}" if report.cheapest else "It fits"
     lines = [f"{title}: {', '.join([_name(best), *figures])}."]
     if best.micro_batch:
         accumulation = f", accumulation {best.accumulation_steps:,}" if best.accumulation_steps else ""

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from windtunnel.core.results.cost import BillLine, Cost, CostReport, Scenario
-from windtunnel.core.units.counts import format_count, format_share
+from windtunnel.core.units.counts import counted, format_count, format_share
 from windtunnel.core.units.money import format_money
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.render.terminal import labelled, money_range, plain, print_findings, time_range, under
@@ -60,9 +60,9 @@ def print_bill(console: Console, lines: Sequence[BillLine], currency: str | None
 
 
 def _headline(report: CostReport) -> str:
-    if report.total_seconds is None:
+    if report.total_seconds is None or report.gpu_count is None:
         return "It cannot be done."
-    gpus = f"{report.gpu_count:,} GPU{'s' * (report.gpu_count != 1)}"
+    gpus = counted(report.gpu_count, "GPU")
     cost = "" if report.total is None else f", for {format_money(report.total, report.currency)}"
     time = format_seconds(report.total_seconds)
     if "flops" in report.solved_for:

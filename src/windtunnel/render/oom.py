@@ -1,6 +1,5 @@
 """The `oom` report in a terminal."""
 
-import re
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -8,6 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.paths import import_path
 from windtunnel.core.results.oom import (
     BatchForecast,
     CallSite,
@@ -58,7 +58,7 @@ def _reading_row(reading: MemoryReading) -> list[str]:
     used, batch = reading.used_bytes, f"{reading.batch:,}"
     if used is None:
         return [reading.gpu, batch, "failed", "", ""]
-    share = f"{used / reading.capacity_bytes:.0%}{', a pool?' * reading.looks_preallocated}"
+    share = f"{used / reading.capacity_bytes:.0%}{', a pool?' if reading.looks_preallocated else ''}"
     return [reading.gpu, batch, format_bytes(used), share, format_bytes(used / reading.batch)]
 
 
@@ -90,7 +90,8 @@ def _print_holders(console: Console, holders: Sequence[Holder], rows: int) -> No
     # A last row for one more would take the room of that one.
     rows += len(holders) == rows + 1
     for holder in holders[:rows]:
-        add([holder], _describe(holder.site) + ", piling up" * (isinstance(holder, SnapshotGrowth) and holder.steady))
+        remark = ", piling up" if isinstance(holder, SnapshotGrowth) and holder.steady else ""
+        add([holder], _describe(holder.site) + remark)
     if rest := holders[rows:]:
         add(rest, f"{len(rest):,} more")
     console.print(table)
@@ -99,7 +100,7 @@ def _print_holders(console: Console, holders: Sequence[Holder], rows: int) -> No
 def _describe(site: CallSite) -> str:
     if site.file is None:
         return site.label
-    file = re.split(r"(?:site|dist)-packages[/\\]", site.file)[-1]
+    file = import_path(site.file)
     caller = f", from {place(site.caller_file, site.caller_line)}" if site.caller_file else ""
     return f"{place(file, site.line)} in {site.label}{caller}"
 

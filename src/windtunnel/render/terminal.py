@@ -206,7 +206,7 @@ def print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequen
             blocks.append(first)
         blocks[-1] = [line + " " * gap + cell for line, cell in zip(blocks[-1], column, strict=True)]
     for position, (heading, *lines) in enumerate(blocks):
-        console.print(plain("\n" * bool(position) + heading, "bold"), soft_wrap=True)
+        console.print(plain(f"\n{heading}" if position else heading, "bold"), soft_wrap=True)
         console.print(plain("\n".join(lines)), soft_wrap=True)
 
 

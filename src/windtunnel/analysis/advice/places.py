@@ -1,16 +1,15 @@
 """Which of the user's lines a finding points to."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import TypedDict
 
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.paths import package_of
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Context, Frame, users_line
 
-_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w+)")
 _MAX_LISTED = 3
 
 
@@ -60,8 +59,8 @@ def model_call(context: Context) -> Frame | None:
 
 def libraries(context: Context) -> list[str]:
     """The installed packages other than torch that the call passes through, innermost first."""
-    found = (_INSTALLED.search(frame.file) for frame in frames(context))
-    return list(dict.fromkeys(match[1] for match in found if match and match[1] != "torch"))
+    packages = (package_of(frame.file) for frame in frames(context))
+    return list(dict.fromkeys(name for name in packages if name and name != "torch"))
 
 
 def owner(context: Context) -> str | None:
@@ -69,8 +68,8 @@ def owner(context: Context) -> str | None:
     for frame in frames(context):
         if frame.is_users:
             return None
-        if (match := _INSTALLED.search(frame.file)) and match[1] != "torch":
-            return match[1]
+        if (name := package_of(frame.file)) and name != "torch":
+            return name
     return None
 
 

@@ -48,7 +48,7 @@ class PriceBook:
             return "no card is named"
         if self.currency != OFFERS_CURRENCY:
             return f"the listed prices are in {OFFERS_CURRENCY}, not {self.currency}"
-        return f"no {'spot ' * self.is_spot}price is listed for {gpu.id}"
+        return f"no {'spot ' if self.is_spot else ''}price is listed for {gpu.id}"
 
 
 def describe_price(price: Price, currency: str) -> str:

@@ -253,7 +253,9 @@ def _spans(placed: Placed, origin: float, source: tuple[str | None, int | None])
 def _describe(entry: Timed) -> tuple[str, str]:
     if type(entry) is Launch:
         inputs = entry.kernel.inputs
-        shapes = [f"{each.dtype}{each.shape}" for each in inputs[:_MAX_SHAPES]] + ["..."] * (len(inputs) > _MAX_SHAPES)
+        shapes = [f"{each.dtype}{each.shape}" for each in inputs[:_MAX_SHAPES]]
+        if len(inputs) > _MAX_SHAPES:
+            shapes.append("...")
         return entry.kernel.name, ", ".join(shapes)
     if type(entry) is Collective:
         return entry.operation, f"{format_bytes(entry.size_bytes)} over {len(entry.group.ranks):,} ranks"

@@ -56,6 +56,11 @@ def read_option(option: str, text: Given | None, parse: Callable[[Given], T]) ->
         raise InputError(f"{option}: {error}") from None
 
 
+def counted(number: int, noun: str) -> str:
+    """A number with its noun: `1 GPU`, `1,024 GPUs`, `2 passes`."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}{'es' if noun.endswith('s') else 's'}"
+
+
 def parse_count(text: Quantity) -> int:
     """A whole number such as `8`, `1,024`, `1.024`, `7B`, `1.4T tokens` or `3e11`."""
     value = scaled(_COUNTED.sub("", _plain(text)), text, "8, 1024, 7B or 1.4T", whole=True)

@@ -32,6 +32,21 @@ _ESCAPE_CODE = re.compile(
     """,
     re.VERBOSE,
 )
+LOG_PREFIX = r"""(?ix:
+    \[[^\]\n]{0,120}\]:?                                            # [rank0]:, [2024-01-01 ...], [INFO]
+  | \([^()\n]{0,60}pid=[^()\n]{1,60}\)                              # Ray and vLLM workers
+  | (?:\d{4}[-/]|\d\d[-/])?\d\d[-/]\d\d[t\ ]\d\d:\d\d[\d:.,]{0,16}(?:z|[+-]\d\d:?\d\d)?:?
+  | [a-z]{3}\ [\ \d]\d\ \d\d:\d\d:\d\d\ \S{1,64}\ \S{1,64}:         # syslog
+  | [iwef]\d{4}\ [^\]\n]{1,100}\.(?:py|cc|cpp):\d{1,6}\]            # absl
+  | (?:[iwef]\d{4}\ )?\d\d:\d\d:\d\d[\d.,]{0,10}(?=\s)
+  | [\w./]{1,80}\.(?:py|cc|cpp):\d{1,6}\]
+  | \#\d{1,4}\ \d{1,5}\.\d{1,3}(?=\s)                               # BuildKit
+  | std(?:out|err)\ [fp](?=\s)                                      # Kubernetes
+  | [a-z][\w.-]{0,60}\ {1,40}\|(?=\s)                               # Docker Compose
+  | \d{1,5}:(?=\s)                                                  # srun --label
+  | e\ {3}                                                          # pytest
+)"""
+"""A pattern for one of the things that loggers, launchers and container runtimes put before a line."""
 
 
 def _decode_as_windows_1252(error: UnicodeError) -> tuple[str, int]:

@@ -7,12 +7,12 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from windtunnel.core.paths import is_library
 from windtunnel.core.results.oom import CallSite, Framework, Part, PartName, Stage
 
 NO_STACK = CallSite(label="no stack recorded")
 BEFORE_RECORDING = CallSite(label="made before the recording")
 
-_LIBRARY = re.compile(r"(?:site|dist)-packages[/\\]|[/\\]lib[/\\]python[0-9]|^<frozen ", re.IGNORECASE)
 _TORCH = re.compile(r"(?:^|[/\\])torch[/\\]")
 _PYTHON = re.compile(r"\.py$|^<(?!unknown|invalid)")
 _AUTOGRAD_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+)::apply\(")
@@ -30,10 +30,6 @@ def stage_of(file: str, function: str) -> Stage | None:
     """A stage at which the batch takes no memory, if this frame is in one."""
     where = f"{file}:{function}".replace("\\", "/")
     return next((stage for stage, pattern in _STAGES.items() if pattern.search(where)), None)
-
-
-def is_library(file: str) -> bool:
-    return _LIBRARY.search(file) is not None
 
 
 def site_of(frames: list[object]) -> CallSite:
@@ -65,9 +61,6 @@ def _read_frame(frame: object) -> tuple[str, int, str] | None:
     if isinstance(file, str) and isinstance(line, int) and isinstance(name, str) and 0 <= line < 1 << 32:
         return file[-1000:], line, name[:200]
     return None
-
-
-# One failed allocation, with whatever figures its report gave. Sizes are in bytes, and None where it gave none.
 
 
 @dataclass

@@ -8,11 +8,12 @@ from math import isclose, prod
 from typing import Any, NamedTuple
 
 from windtunnel.core.errors import InputError
+from windtunnel.core.paths import is_library
 from windtunnel.core.results.oom import Framework, Stage
 from windtunnel.core.tables import read_table
 from windtunnel.core.units.numbers import GIB, parse_number
-from windtunnel.core.units.text import strip_escapes
-from windtunnel.diagnose.oom.failure import Failure, is_library, stage_of
+from windtunnel.core.units.text import LOG_PREFIX, strip_escapes
+from windtunnel.diagnose.oom.failure import Failure, stage_of
 
 # The phrases that out-of-memory reports are made of, from `data/wordings.csv`.
 # A phrase is matched against text with no white space or capitals, so it survives any wrapping. In a phrase, `{name}`
@@ -128,18 +129,11 @@ _FRAME = re.compile(
 _AS_SPACE = ("\\n", "\\r", "\\t", "&nbsp;", "<br>", "\u2502", "\u2503", "\u200b")
 # What a prefix holds matters only where a phrase is wrapped around it. Anything else there is passed over anyway.
 _PREFIX = re.compile(
-    r"""\n(?:[ \t]{0,200}(?:
-        [>|#]|&gt;                                              # quoting
-        |\[(?![0-9,]{2,100}\])[^\]\n]{1,80}\]:?                 # [rank0]: and [engine.py:160], but not a shape
-        |\([^()\n]{0,60}pid=[^()\n]{1,60}\)                     # Ray and vLLM
-        |[0-9]{2,4}[-/][0-9]{2}(?:[-/][0-9]{2})?[ t][0-9:.,]{8,20}z?:?
-        |[0-9]{2}:[0-9]{2}:[0-9.,]{2,12}
-        |[iwef][0-9]{4}\ [^\]\n]{1,100}\.py:[0-9]{1,6}\]       # absl
-        |[0-9]{1,4}:(?=\ )                                      # srun's task number
+    rf"""\n(?:[ \t]{{0,200}}(?:
+        (?!\[[0-9,]{{2,100}}\]){LOG_PREFIX}                     # but not a shape
+        |[>|#]|&gt;                                             # quoting
         |(?:error|warning|info|debug|critical|stderr)(?:(?=\ [^a-z])|:)
-        |e\ {3}                                                 # pytest
-        |[\w.-]{1,40}\ {1,20}\|                                 # docker compose
-    )){1,8}""",
+    )){{1,8}}""",
     re.VERBOSE,
 )
 _BETWEEN_DIGITS = re.compile(r"\s(?<=[0-9]\s)\s*(?=[0-9])")

@@ -44,7 +44,11 @@ class Draft:
         """Only a rehearsal needs them here. The script may be meant for another machine."""
         plan = self.plan
         is_quantised = plan.adapter == "qlora" or plan.optimizer == "adamw-8bit"
-        needed = [plan.library, *["peft"] * bool(plan.adapter), *["bitsandbytes"] * is_quantised]
+        needed = [
+            name
+            for name, is_used in {plan.library: True, "peft": plan.adapter, "bitsandbytes": is_quantised}.items()
+            if is_used
+        ]
         require(needed, self.installed, interpreter)
 
 

@@ -33,7 +33,7 @@ def rehearse_plan(
     rehearse: Callable[[Job, Search | None], tuple[RunReport, Rehearsed]],
 ) -> tuple[PlanReport, Rehearsed]:
     """`policy` is the one that `rehearse` applies, and here covers the plan's own findings too."""
-    plan, arguments = draft.plan, ["--random-weights"] * draft.model.has_weights
+    plan, arguments = draft.plan, ["--random-weights"] if draft.model.has_weights else []
     if search:
         field, search = _aim(search, draft)
         arguments.append(f"{search.option}={getattr(plan, field)}")

@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 
-from windtunnel.core.units.text import strip_escapes
+from windtunnel.core.units.text import LOG_PREFIX, strip_escapes
 
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\u200b-\u200f\u2500-\u257f]|&nbsp;|</?(?:code|pre|details)\\s?/?>")
 _ENTITIES = {"&gt;": ">", "&lt;": "<", "&quot;": '"', "\\_": "_", "\\[": "[", "\\]": "]", "\\|": "|", "**": ""}
@@ -18,21 +18,12 @@ _FLATTENED_LABEL = re.compile(
 )
 _MAX_PREFIXES = 12
 _PREFIX = re.compile(
-    r"""\s*(?:
+    rf"""\s*(?:
         >(?!>>\ )                                                   # a Markdown quote, but not Python's prompt
-      | [-*]\ (?=\S) | `+ | E\ {3}                                  # a list item, code, pytest
-      | \[(?!pip3?\]|conda\]|uv\]|['"])[^\]\n]{0,120}\]:?           # [rank0]:, [2024-01-01 ...], [INFO]
-      | \([^()]{0,60}pid=[^()]{1,60}\)                              # Ray and vLLM workers
-      | (?:\d{4}[-/])?\d\d[-/]\d\d[T\ ]\d\d:\d\d[\d:.,]{0,14}(?:Z|[+-]\d\d:?\d\d)?:?
-      | [A-Z][a-z]{2}\ [\ \d]\d\ \d\d:\d\d:\d\d\ \S{1,64}\ \S{1,64}:   # syslog
-      | (?:[IWEF]\d{4}\ )?\d\d:\d\d:\d\d[\d.,]{0,10}(?=\s)
-      | (?:DEBUG|INFO|WARNING|WARN|ERROR)\b(?::[\w.]{1,60}:(?!/)|:|\ +\|)?
-      | [\w./]{1,80}\.(?:py|cc|cpp):\d{1,6}\]
-      | [\w.]{1,60}\ -\ (?=DEBUG|INFO|WARNING|ERROR)
-      | \#\d{1,4}\ \d{1,5}\.\d{1,3}(?=\s)                           # BuildKit
-      | std(?:out|err)\ [FP](?=\s)                                  # Kubernetes
-      | [A-Za-z][\w.-]{0,60}\ +\|(?=\s)                             # Docker Compose
-      | \d{1,5}:(?=\s)                                              # srun --label
+      | [-*]\ (?=\S) | `+                                           # a list item, code
+      | (?:DEBUG|INFO|WARNING|WARN|ERROR)\b(?::[\w.]{{1,60}}:(?!/)|:|\ +\|)?
+      | [\w.]{{1,60}}\ -\ (?=DEBUG|INFO|WARNING|ERROR)
+      | (?!\[(?:pip3?\]|conda\]|uv\]|['"])){LOG_PREFIX}             # but not a package's line, or a list
     )""",
     re.VERBOSE,
 )

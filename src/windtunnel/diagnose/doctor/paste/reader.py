@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from windtunnel.core.errors import InputError
+from windtunnel.core.units.counts import counted
 from windtunnel.diagnose.doctor.paste.cleaning import clean, unwrap
 from windtunnel.diagnose.doctor.paste.fields import SmiReader, read_fields
 from windtunnel.diagnose.doctor.paste.packages import InstallReader, PackageReader
@@ -93,6 +94,6 @@ def _nothing_known(name: str, census: _Census, stack: Stack) -> str:
     if census.is_binary:
         return f"{name} is not text. Unpack an archive first, and in place of a screenshot give the text itself."
     return (
-        f"Read {census.lines:,} line{'s' * (census.lines != 1)} of {name}, starting {census.first!r}, and found no "
+        f"Read {counted(census.lines, 'line')} of {name}, starting {census.first!r}, and found no "
         f"collect_env report, nvidia-smi or nvcc output, package list, Dockerfile or known CUDA error. {_PASTE_THIS}"
     )

@@ -1,0 +1,26 @@
+"""Whose code a source file holds, by its path alone. A path may be of another machine, as those in a log are."""
+
+import re
+
+_INSTALLED = re.compile(r"(?:^|[/\\])(?:site|dist)-packages[/\\]", re.IGNORECASE)
+_STANDARD_LIBRARY = re.compile(r"[/\\]lib(?:64)?[/\\]python[0-9]|^<frozen ", re.IGNORECASE)
+
+
+def is_installed(file: str) -> bool:
+    return _INSTALLED.search(file) is not None
+
+
+def is_library(file: str) -> bool:
+    """Whether the file is of an installed package or of Python itself, and so not the user's."""
+    return is_installed(file) or _STANDARD_LIBRARY.search(file) is not None
+
+
+def import_path(file: str) -> str:
+    """The path from its installed package on, such as `torch/nn/functional.py`. Any other file's is its own."""
+    return _INSTALLED.split(file)[-1]
+
+
+def package_of(file: str) -> str | None:
+    """The installed package that holds the file."""
+    name = re.match(r"\w+", import_path(file)) if is_installed(file) else None
+    return name[0] if name else None
