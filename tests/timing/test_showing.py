@@ -10,8 +10,8 @@ from windtunnel.core.hardware import find_gpu
 from windtunnel.core.results.run import Time
 from windtunnel.core.secrets import Secrets
 from windtunnel.core.trace.entries import LoaderWait, Sync
+from windtunnel.render.files import timeline_file
 from windtunnel.render.run import describe_time
-from windtunnel.render.timeline import timeline_file
 
 
 def lines(time):

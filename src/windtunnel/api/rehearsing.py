@@ -36,9 +36,9 @@ from windtunnel.rehearsal.policy import read_policy
 from windtunnel.rehearsal.rehearse import Rehearsed
 from windtunnel.rehearsal.trying import parse_changes
 from windtunnel.rehearsal.world import World, make_world
+from windtunnel.render.files import timeline_file
 from windtunnel.render.progress import RehearsalProgress, spinning, tell
 from windtunnel.render.terminal import print_error
-from windtunnel.render.timeline import timeline_file
 from windtunnel.runtime import Interpreter, Job, Output, find_interpreter
 
 _log = logging.getLogger(__name__)

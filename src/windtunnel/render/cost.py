@@ -29,7 +29,7 @@ def show_cost(console: Console, report: CostReport) -> None:
 
 
 def cost_rows(cost: Cost) -> Iterator[tuple[str, Text]]:
-    """For the summary of a rehearsal."""
+    """The rows on the length and the cost, for the summary of a rehearsal."""
     currency = cost.currency or ""
     rate = f", at {format_money(cost.price.per_gpu_hour, currency, 3)} a GPU-hour" if cost.price else ""
     if cost.total_seconds_range:
@@ -42,7 +42,7 @@ def cost_rows(cost: Cost) -> Iterator[tuple[str, Text]]:
 
 
 def print_bill(console: Console, lines: Sequence[BillLine], currency: str | None, digits: int = 4) -> None:
-    """Nothing where training is the only line."""
+    """Prints the lines of a bill, unless training is the only one."""
     if len(lines) < 2:
         return
     table = Table.grid(padding=(0, 2))

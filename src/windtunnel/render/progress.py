@@ -23,7 +23,7 @@ _OUTCOMES = {
 
 @contextlib.contextmanager
 def spinning(doing: str) -> Iterator[Progress]:
-    """With the time so far. Outside a terminal it shows nothing."""
+    """A spinner with the time so far. Outside a terminal it shows nothing."""
     console = make_console(stderr=True)
     columns = SpinnerColumn("line"), TimeElapsedColumn(), TextColumn("{task.description}", "dim", markup=False)
     spinner = Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False)

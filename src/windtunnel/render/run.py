@@ -38,7 +38,7 @@ _BOUNDS = {
 
 
 def describe_time(time: Time) -> list[Text]:
-    """For the summary on the first screen."""
+    """The lines on a step's time, for the summary on the first screen."""
     if time.step_seconds is None or time.step_seconds_range is None:
         return [plain(f"unknown: {time.unknown_because}")]
     bound = f", mostly {_BOUNDS[time.bound]}" if time.bound else ""

@@ -24,7 +24,7 @@ _MIN_SHARE, _MIN_BYTES = 0.005, 1 << 20
 
 
 def describe_gain(gain: Gain) -> str | None:
-    """None where nothing is known of it."""
+    """A finding's gain in words. None where nothing is known of it."""
     if gain.step_share is None and gain.memory_bytes is None and gain.cost_share is None:
         return None
     parts = [*_time_and_money(gain)]
@@ -57,7 +57,7 @@ def rough_time(seconds: float) -> str:
 
 
 def time_range(seconds: tuple[float, float]) -> str:
-    """With the unit once where both ends share it."""
+    """A range of times, with the unit once where both ends share it."""
     (low, low_unit), (high, unit) = map(_number_and_unit, seconds)
     if (low, low_unit) == (high, unit):
         return f"{high} {unit}"
@@ -98,7 +98,7 @@ def make_console(*, stderr: bool = False) -> Console:
 
 @contextlib.contextmanager
 def writing_to(stream: IO[str] | None) -> Iterator[None]:
-    """A reader that stops early, as `head` does, leaves the exit status alone. A full disk is an error."""
+    """Guards writes to a stream. A reader that stops early, as `head` does, is no error, but a full disk is."""
     try:
         yield
         if stream is not None:
@@ -179,7 +179,7 @@ class NextStep(NamedTuple):
 
 
 def print_next(console: Console, steps: Sequence[NextStep]) -> None:
-    """A command is never wrapped, so that it can be pasted."""
+    """Prints the commands that could come next. None is wrapped, so that each can be pasted."""
     if steps:
         console.print()
     for position, step in enumerate(steps):
@@ -192,7 +192,7 @@ _FIX_INDENT = 8
 
 
 def print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], gap: int = 2) -> None:
-    """Columns that do not fit go on in a block below. The first, and a heading after `<`, is set flush left."""
+    """Prints a table, in more blocks if it is too wide. The first column, and one headed `<`, is set flush left."""
     columns: list[list[str]] = []
     for heading, *cells in zip(headings, *rows, strict=True):
         justify = str.ljust if heading.startswith("<") or not columns else str.rjust

@@ -49,12 +49,12 @@ _MAX_EXPONENT = 7
 
 
 def count_saves(work_seconds: float, interval_seconds: float) -> float:
-    """Between stretches of work. It is not rounded, so that more work never takes less time."""
+    """The saves between stretches of work. It is not rounded, so that more work never takes less time."""
     return max(work_seconds / interval_seconds - 1, 0.0)
 
 
 def expected_seconds(work: float, interval: float, save: float, restart: float, mean_between_failures: float) -> float:
-    """Until the work is done, saves and restarts included. All arguments are in seconds."""
+    """The time until the work is done, saves and restarts included. All arguments are in seconds."""
 
     def to_get_through(stretch: float) -> float:
         if (stretch + restart) / mean_between_failures > _MAX_EXPONENT:

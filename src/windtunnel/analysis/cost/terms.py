@@ -118,7 +118,7 @@ class MoneyReader:
 
 
 def parse_peak(text: Quantity) -> float:
-    """`8.141` is a T4, but `1.979` is an H100 in much of Europe. The dot groups only a known card's rate."""
+    """A peak rate. `8.141` is a T4 but `1.979` an H100 in Europe, so the dot groups only a known card's rate."""
     rate = parse_tflops(text)
     if rate >= 1000 and (typed := re.match(r"[1-9]\.\d{3}(?! ?p)(?![\d,.e])", normalise(str(text)))):
         known = (factor * each for card in all_gpus() for each in card.tflops.values() if each for factor in (1, 2))

@@ -13,7 +13,7 @@ from .stats import PoolStats
 
 
 def rising_addresses() -> Callable[[int], int]:
-    """A tie goes to the older segment, which is PyTorch's own rule since 2.13."""
+    """Made-up addresses by which a tie goes to the older segment, which is PyTorch's own rule since 2.13."""
     end = 1 << 44
 
     def place(size: int) -> int:
@@ -25,7 +25,7 @@ def rising_addresses() -> Callable[[int], int]:
 
 
 def falling_addresses() -> Callable[[int], int]:
-    """A tie goes to the newer segment. Before 2.13 it went to the lower address, and on Linux those mostly fall."""
+    """Made-up addresses by which a tie goes to the newer segment, as it mostly did on Linux before 2.13."""
     start = 1 << 62
 
     def place(size: int) -> int:
@@ -154,7 +154,7 @@ _STATES = {ALLOCATED: "active_allocated", AWAITING_STREAMS: "active_pending_free
 
 
 def describe_segments(segments: Iterable[Segment]) -> list[dict[str, Any]]:
-    """Each mapped stretch of an expandable segment counts as a segment of its own."""
+    """The segments as `torch.cuda.memory_snapshot()` lists them: an expandable one by its mapped stretches."""
     return [
         _describe(segment, list(blocks))
         for segment in sorted(segments, key=lambda segment: segment.address)

@@ -137,7 +137,7 @@ def scaled(
 
 
 def format_count(count: float) -> str:
-    """`950`, `32,768`, `7B`, `1.4T`, `5.88e23`."""
+    """A count as text: `950`, `32,768`, `7B`, `1.4T`, `5.88e23`."""
     if count < 999_500:
         return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
     for letter, size in (("M", 1e6), ("B", 1e9), ("T", 1e12)):

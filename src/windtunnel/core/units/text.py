@@ -58,7 +58,7 @@ codecs.register_error(_AS_WINDOWS_1252, _decode_as_windows_1252)
 
 
 def strip_escapes(text: str) -> str:
-    """Without a terminal's escape codes, also where a log or a paste has spelled them out."""
+    """The text without a terminal's escape codes, also where a log or a paste has spelled them out."""
     return _ESCAPE_CODE.sub("", text)
 
 

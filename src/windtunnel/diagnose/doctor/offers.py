@@ -33,7 +33,7 @@ _CUDNN_FIRST = "cudnn-attention-by-default"
 
 
 def offers(stack: Stack) -> list[Feature]:
-    """For the best card that torch has code for. Empty where the card or torch is unknown."""
+    """The features of the best card that torch has code for. Empty where the card or torch is unknown."""
     usable = [found for found in stack.capabilities if "missing" not in support(stack, found)[0]]
     if not usable or not stack.torch or stack.accelerator in ("cpu", "other"):
         return []

@@ -40,7 +40,7 @@ def looks_like_image(text: str) -> bool:
 
 
 def parse_image(reference: str | None) -> Image | None:
-    """None for an image whose tag does not say what it holds."""
+    """What an image's tag says of its contents. None where it says nothing."""
     text = (reference or "").lower()
     if match := _CUDA.search(text):
         return Image(
@@ -97,7 +97,7 @@ def pinned_version(request: TorchRequirement) -> Version | None:
 
 
 def matching_releases(request: TorchRequirement, stack: Stack) -> list[tables.Release]:
-    """Newest first, those for the stack's Python before the others."""
+    """The releases that match, newest first, those for the stack's Python before the others."""
     matching = [release for release in tables.releases() if release.torch in request.torch]
     return sorted(matching, key=lambda release: (suits_python(release, stack.python), release.torch), reverse=True)
 

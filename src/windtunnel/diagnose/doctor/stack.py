@@ -57,7 +57,7 @@ def cuda_in_tag(text: str | None) -> Pair | None:
 
 
 def is_release(version: Version) -> bool:
-    """False for nightlies, vendors' builds and builds from source, which the tables do not describe."""
+    """Whether the tables can describe a version, unlike nightlies, vendors' builds and builds from source."""
     return not version.is_prerelease and re.fullmatch(r"cu\d+|cpu|", version.local or "") is not None
 
 

@@ -52,7 +52,7 @@ def as_of() -> str:
 
 @cache
 def releases() -> tuple[Release, ...]:
-    """Oldest first."""
+    """The releases of torch, oldest first."""
     return tuple(
         Release(
             torch=Version(row["torch"]),

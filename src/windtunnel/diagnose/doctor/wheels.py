@@ -147,7 +147,7 @@ def pip(stack: Stack) -> str:
 
 
 def install_commands(stack: Stack, wheel: Wheel) -> list[str]:
-    """An installed torch is removed first, since pip would keep another build of the same version."""
+    """The commands that install a wheel. An installed torch goes first, since pip would keep its other build."""
     release = wheel.release
     wanted = [name for name in COMPANIONS if name in stack.packages or name in stack.requested_packages]
     names = wanted or [name for name in COMPANIONS if name in release.pins and "torch" not in stack.packages]
@@ -198,7 +198,7 @@ def packages_that_compile(stack: Stack) -> list[str]:
 
 
 def toolkit_steps(stack: Stack, cuda: Pair) -> list[str]:
-    """Commands. They install the toolkit alone: the package `cuda` would also replace the driver, and break WSL."""
+    """The commands that install the toolkit alone: the package `cuda` would also replace the driver, and break WSL."""
     if stack.platform == "windows":
         return [
             f"winget install Nvidia.CUDA --version {dotted(cuda)}",

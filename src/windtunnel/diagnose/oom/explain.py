@@ -36,7 +36,7 @@ _WHAT_IS_READ = (
 
 
 def explain_file(path: Path, gpu: Gpu | None = None) -> OomReport:
-    """`gpu` stands in where the file does not say how large the card is."""
+    """The report on a log or a snapshot. `gpu` stands in where the file does not say how large the card is."""
     name = input_name(path)
     with open_input(path) as stream:
         start = stream.read(_START_BYTES)

@@ -33,7 +33,7 @@ def stage_of(file: str, function: str) -> Stage | None:
 
 
 def site_of(frames: list[object]) -> CallSite:
-    """A snapshot lists frames innermost first, C++ among Python. Backward runs in a thread with no Python stack."""
+    """The line worth naming in a snapshot's frames, which mix C++ and Python. Backward has no Python stack."""
     stack = [frame for frame in map(_read_frame, frames) if frame]
     python = [frame for frame in stack if _is_python(frame[0])]
     if not python:

@@ -29,7 +29,7 @@ class LinearModel(NamedTuple):
 
 
 def fit_line(readings: list[MemoryReading]) -> LinearModel | None:
-    """None where the batches do not differ, or no job could give these readings."""
+    """The line through the readings. None where the batches do not differ, or no job could give them."""
     points = [(reading.batch, reading.used_bytes) for reading in readings if reading.used_bytes]
     if len({batch for batch, _ in points}) < 2:
         return None
@@ -41,7 +41,7 @@ def fit_line(readings: list[MemoryReading]) -> LinearModel | None:
 
 
 def forecast(gpu: Gpu, readings: list[MemoryReading]) -> BatchForecast:
-    """From the successes alone, so that a failure can be held against it."""
+    """The forecast for a card, from the successes alone, so that a failure can be held against it."""
     own = [reading for reading in readings if reading.gpu == gpu.id]
     true = [reading for reading in readings if not reading.looks_preallocated]
     line = fit_line([reading for reading in true if reading in own]) or fit_line(true)
@@ -209,7 +209,7 @@ _SUSPECTS = (
 
 
 def explain_readings(texts: list[str], gpu: Gpu | None = None) -> OomReport:
-    """`gpu` is one more card to predict for."""
+    """The report on memory readings. `gpu` is one more card to predict for."""
     readings, cards = parse_readings(texts, gpu)
     cards |= {gpu.id: gpu} if gpu else {}
     forecasts = {name: forecast(card, readings) for name, card in cards.items()}

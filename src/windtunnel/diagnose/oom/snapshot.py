@@ -77,7 +77,7 @@ class Recording:
 
 
 def read_snapshot(data: bytes) -> dict[int, Recording]:
-    """Raises ValueError with a clause that says why the file is no snapshot."""
+    """Each GPU's recording in a snapshot. Raises ValueError with a clause that says why the file is no snapshot."""
     content = load_plain(data)
     # `torch.cuda.memory_snapshot()` gives the segments alone.
     content = {"segments": content} if isinstance(content, list) else content
@@ -153,7 +153,7 @@ _QUARTERS = 4
 
 
 class MemoryHistory:
-    """A moment is a count of events: 0 is the start of the recording, which may be long after the job's."""
+    """One GPU's recording, replayed. A moment is a count of events, from the recording's start and not the job's."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording

@@ -106,7 +106,7 @@ class MemoryChart(NamedTuple):
 
 
 def bars(rows: Iterable[tuple[str, float, str]], show: Callable[[float], str]) -> list[Bar]:
-    """From each row's label, amount and class."""
+    """The bars of a chart, from each row's label, amount and class."""
     kept = [row for row in rows if row[1] > 0]
     most = max((amount for _, amount, _ in kept), default=1)
     return [Bar(label, show(amount), round(100 * amount / most, 1), kind) for label, amount, kind in kept]
@@ -147,7 +147,7 @@ _LISTED, _LINES_AROUND = 8, 2
 
 
 def run_page(report: RunReport, command: str, secrets: Secrets) -> str:
-    """`command` is the line that made the report."""
+    """The page of a rehearsal. `command` is the line that made the report."""
     memory, time = report.memory, report.time
     parts = {name.removesuffix("_bytes"): size for name, size in asdict(memory.by_category).items()}
     modules = ((each.module or "(outside any module)", each.size_bytes, "") for each in memory.by_module[:_LISTED])

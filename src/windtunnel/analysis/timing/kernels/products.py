@@ -162,7 +162,7 @@ def attention_seconds(kernel: Kernel, card: Card) -> float:
 
 
 def useful_flops(kernel: Kernel) -> float:
-    """Without the half that a causal mask skips, and without the product that backward computes again."""
+    """A kernel's FLOPs, without the half that a causal mask skips and the product that backward computes again."""
     share = 0.5 if kernel.arguments.get("is_causal") else 1
     return kernel.flops * share * (2 / _BACKWARD_PRODUCTS if "backward" in kernel.name else 1)
 

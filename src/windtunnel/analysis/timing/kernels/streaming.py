@@ -52,7 +52,7 @@ def contiguous_copies_seconds(card: Card, tensors: Iterable[TensorSpec]) -> floa
 
 
 def concatenation_seconds(kernel: Kernel, card: Card) -> float:
-    """It works out an address for each element, though it loads contiguous parts as vectors."""
+    """The time of `cat`, which works out an address for each element, though it loads contiguous parts as vectors."""
     output, cycles = kernel.outputs[0], card.fit.jobs.unvectorised_cycles
     count = sum(each.numel / (2 if is_dense(each) else 1) for each in reads(kernel))
     return card.streaming_seconds(2 * output.size_bytes, count * cycles)
@@ -119,7 +119,7 @@ def scan_seconds(kernel: Kernel, card: Card) -> float:
 
 
 def sort_seconds(kernel: Kernel, card: Card) -> float:
-    """Short rows are sorted inside an SM. Long ones go through memory once for each digit of the key."""
+    """The time of a sort. Short rows are sorted inside an SM, and long ones pass through memory for each digit."""
     keys, dim = largest(kernel), kernel.arguments.get("dim")
     length = keys.shape[dim] if keys.shape and isinstance(dim, int) else keys.numel
     if length <= _MAX_SORT_IN_A_BLOCK:
@@ -131,7 +131,7 @@ def sort_seconds(kernel: Kernel, card: Card) -> float:
 
 
 def radix_sort_seconds(count: int, key_bits: int, card: Card) -> float:
-    """Each key is moved with its 64-bit index."""
+    """The time of a radix sort, which moves each key with its 64-bit index."""
     digits = -(-key_bits // _RADIX_BITS)
     return digits * card.streaming_seconds(2 * count * (8 + key_bits / 8), count * _SCAN_CYCLES)
 
@@ -165,14 +165,14 @@ _LOSS_ROW_SECONDS = 2e-9
 
 
 def gather_seconds(kernel: Kernel, card: Card) -> float:
-    """It reads no more of its table than it writes."""
+    """The time of a gather, which reads no more of its table than it writes."""
     output, (table, *indices) = kernel.outputs[0], reads(kernel)
     size_bytes = total_bytes([output, *indices]) + min(table.size_bytes, output.size_bytes)
     return card.streaming_seconds(size_bytes, output.numel * card.fit.jobs.unvectorised_cycles)
 
 
 def scatter_seconds(kernel: Kernel, card: Card) -> float:
-    """In place it touches only the elements that are indexed. Otherwise it first copies the rest."""
+    """The time of a scatter. In place it touches only the indexed elements. Otherwise it first copies the rest."""
     target, *others = reads(kernel)
     count = max((each.numel for each in others), default=0)
     seconds = card.streaming_seconds(total_bytes(others) + 2 * count * target.item_bytes, count * _ATOMIC_CYCLES)
@@ -183,7 +183,7 @@ def scatter_seconds(kernel: Kernel, card: Card) -> float:
 
 
 def embedding_backward_seconds(kernel: Kernel, card: Card) -> float:
-    """It clears the whole table, sorts the indices, and sums the rows of each."""
+    """The time to clear an embedding's whole gradient, sort the indices, and sum the rows of each."""
     gradient, indices, table = kernel.arguments["grad_output"], kernel.arguments["indices"], kernel.outputs[0]
     sums = card.streaming_seconds(2 * gradient.size_bytes, gradient.numel * card.fit.jobs.unvectorised_cycles)
     sort = radix_sort_seconds(indices.numel, table.shape[0].bit_length(), card)
@@ -191,7 +191,7 @@ def embedding_backward_seconds(kernel: Kernel, card: Card) -> float:
 
 
 def likelihood_seconds(kernel: Kernel, card: Card) -> float:
-    """It picks one element of each row. Backward first clears the gradient."""
+    """The time of `nll_loss`, which picks one element of each row. Backward first clears the gradient."""
     rows = kernel.arguments["target"].numel
     picks = card.streaming_seconds(32 * rows) if "2d" in kernel.name else rows * _LOSS_ROW_SECONDS
     return float(picks + card.memory_seconds(total_bytes(kernel.outputs)))
@@ -259,7 +259,7 @@ def batch_norm_seconds(kernel: Kernel, card: Card) -> float:
 
 
 def group_norm_seconds(kernel: Kernel, card: Card) -> float:
-    """Its second stage is an elementwise kernel that broadcasts the statistics."""
+    """The time of a group norm, whose second stage is an elementwise kernel that broadcasts the statistics."""
     return _two_stage_seconds(kernel, largest(kernel), card.fit.jobs.unvectorised_cycles, card)
 
 

@@ -55,7 +55,7 @@ def is_contiguous(tensor: TensorSpec) -> bool:
 
 
 def is_channels_last(tensor: TensorSpec) -> bool:
-    """A tensor with one pixel, such as a 1 by 1 filter, has both layouts at once and does not count."""
+    """Whether channels come last. A tensor with one pixel, such as a 1 by 1 filter, does not count."""
     return len(tensor.shape) >= 4 and prod(tensor.shape[2:]) > 1 and inner_dimension(tensor) == 1
 
 

@@ -45,7 +45,7 @@ _SYMPTOMS = {
 
 
 def ask_nvml(time_limit_seconds: float) -> Stack:
-    """A wedged driver never answers, so it is asked in a thread that can be left behind."""
+    """Asks NVML for the driver and the cards, in a thread that can be left behind: a wedged driver never answers."""
     stack = Stack("live")
     thread = threading.Thread(target=_ask, args=(stack,), daemon=True)
     thread.start()

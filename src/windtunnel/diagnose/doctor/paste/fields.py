@@ -173,7 +173,7 @@ _CSV_ROW = re.compile(r"(?:(\d{1,2}), )?((?:NVIDIA|Tesla|GeForce|Quadro) [^,]{1,
 
 
 class SmiReader:
-    """Reads line by line. A row about MIG belongs to the device above it."""
+    """Reads `nvidia-smi` line by line. A row about MIG belongs to the device above it."""
 
     def __init__(self, stack: Stack) -> None:
         self._stack = stack

@@ -31,7 +31,7 @@ def is_relevant(name: str) -> bool:
 
 
 class PackageReader:
-    """Reads line by line. `finish` hands the packages to the stack."""
+    """Reads listings of installed packages line by line. `finish` hands the packages to the stack."""
 
     def __init__(self, stack: Stack) -> None:
         self._stack = stack
@@ -108,7 +108,7 @@ _INDEX_OPTION = re.compile(rf"(?:^|\s)({'|'.join(_REPLACES_PYPI)})[\s=]+(\S*/whl
 
 
 class InstallReader:
-    """Reads line by line, joining continued lines and filling in a Dockerfile's variables."""
+    """Reads install commands line by line, joining continued lines and filling in a Dockerfile's variables."""
 
     def __init__(self, stack: Stack) -> None:
         self._stack = stack
