@@ -47,9 +47,7 @@ def print_snapshot(console: Console, snapshot: SnapshotSummary) -> None:
 
 def print_readings(console: Console, readings: list[MemoryReading], forecasts: list[BatchForecast]) -> None:
     console.print()
-    print_table(
-        console, ["GPU", "Batch", "MemoryReading", "Of the card", "Reading / batch"], map(_reading_row, readings)
-    )
+    print_table(console, ["GPU", "Batch", "Reading", "Of the card", "Reading / batch"], map(_reading_row, readings))
     console.print()
     print_table(console, ["GPU", "Fixed part", "Per sample", "<Largest batch"], map(_forecast_row, forecasts))
 
