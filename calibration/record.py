@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.trace.entries import Alloc, Entry, Free, Sync
 from windtunnel.core.trace.file import TraceWriter, read_trace
+from windtunnel.core.world import make_world
 from windtunnel.rehearsal import OLDEST_TORCH, Setup
 from windtunnel.rehearsal.rehearse import observe
-from windtunnel.rehearsal.world import make_world
 from windtunnel.runtime import find_interpreter, make_job
 
 _ROOM_FOR_ANY_BATCH_BYTES = 1 << 40

@@ -1,5 +1,9 @@
+import contextlib
 import json
 import os
+import signal
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import dedent
@@ -8,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 from windtunnel.cli import main
+from windtunnel.runtime import interpreter, supervisor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -35,6 +40,44 @@ def cli(capfd, monkeypatch):
         return Outcome(status, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    source = Path(__file__).with_name("warm_python.py").read_text()
+    with subprocess.Popen(
+        [sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as server:
+        yield server, interpreter.choose_interpreter(Path(sys.executable))
+
+
+@pytest.fixture
+def warm(warm_python, monkeypatch):
+    """A Python script is forked from a process that has torch loaded, with no limits. So all share a hash seed."""
+    server, python = warm_python
+
+    class WarmSupervisor:
+        def __init__(self, launch, scratch):
+            self._shown = None if isinstance(launch.output, Path) else scratch / "shown"
+            request = [launch.words, launch.environment, os.getcwd(), str(scratch), str(self._shown or launch.output)]
+            print(json.dumps(request), file=server.stdin, flush=True)
+            self.pid, self._returncode = map(int, server.stdout.readline().split())
+            if self._shown:
+                os.write(1 if launch.output == "stdout" else 2, self._shown.read_bytes())
+
+        def has_ended(self):
+            return True
+
+        def stop(self):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            return supervisor.Exit(self._returncode, 0.0)
+
+        def dismiss(self):
+            pass
+
+    monkeypatch.setattr(supervisor, "Supervisor", WarmSupervisor)
+    monkeypatch.setattr(interpreter, "choose_interpreter", lambda _: python)
 
 
 @pytest.fixture

@@ -38,8 +38,9 @@ def test_a_job_that_is_too_large_is_led_to_a_batch_and_then_to_a_comparison(cli,
 
 def test_a_launchers_line_in_quotes_still_leads_to_a_whole_command(cli, script):
     path = str(script(SOURCE))
-    outcome = cli("run", "--steps=2", shlex.join(["torchrun", "--nproc-per-node", "2", path, "--batch-size", "1"]))
-    assert suggested(outcome)[-1] == ["run", "--steps=2", "--gpus", "2", "--compare", path, "--batch-size", "1"]
+    line = ["torchrun", "--nproc-per-node", "2", path, "--batch-size", "1"]
+    outcome = cli("run", "--steps=2", shlex.join(line))
+    assert suggested(outcome)[-1] == ["run", "--steps=2", "--compare", *line]
 
 
 @pytest.mark.parametrize(

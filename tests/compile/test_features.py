@@ -2,7 +2,7 @@ import pytest
 
 from windtunnel.core.trace.entries import Collective, Launch
 from windtunnel.core.trace.notes import Compilation
-from windtunnel.rehearsal.world import World
+from windtunnel.core.world import make_world
 
 pytestmark = pytest.mark.heavy
 
@@ -52,7 +52,7 @@ def test_flex_attention_computes_only_the_blocks_of_its_mask(features):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_gradients_are_reduced_while_a_compiled_backward_goes_on(run, rank):
-    parallel = run("data_parallel.py", world=World(gpus=2, gpus_per_node=2, rank=rank, is_launched=True))
+    parallel = run("data_parallel.py", world=make_world(2, rank=rank))
     assert parallel.notes("train") == {}
     modules = {each.context.module for each in parallel.launches("train", "forward") if each.kernel.flops}
     assert modules == {f"DistributedDataParallel.module.{number}" for number in (0, 2, 4)}
@@ -67,7 +67,7 @@ def test_gradients_are_reduced_while_a_compiled_backward_goes_on(run, rank):
 
 
 def test_sharded_blocks_are_compiled_between_their_collectives(run):
-    sharded = run("sharded.py", world=World(gpus=2, gpus_per_node=2, is_launched=True))
+    sharded = run("sharded.py", world=make_world(2))
     assert sharded.notes("train") == {}
     assert "sin" not in sharded.names("train", "forward")
     assert sharded.names("train", "forward").count("fused_pointwise") == 2

@@ -143,7 +143,9 @@ def test_the_first_line_and_the_status_agree(on_a100, capsys, terms, status, hea
 
 def test_accumulation_repeats_all_but_the_update_and_keeps_the_gradients(on_a100):
     alone = report_on(on_a100)
-    (plan,) = compared(on_a100, [find_gpu("a100")], BatchChoice(640, find_varied("--batch-size", ()), 64)).compare
+    (plan,) = compared(
+        on_a100, [find_gpu("a100")], BatchChoice(640, find_varied("--batch-size", on_a100.setup.job), 64)
+    ).compare
     assert (plan.micro_batch, plan.accumulation_steps) == (64, 10)
     assert 9.9 < plan.step_seconds / alone.time.step_seconds < 10
     assert plan.needed_bytes - alone.memory.needed_bytes == approx(11 * 4 * 1024 * 1025, rel=0.1)

@@ -14,7 +14,7 @@ import torch.distributed.tensor.parallel
 from windtunnel.child.distributed.install import install as install_rank
 from windtunnel.child.gpu.gpu import VirtualGpu
 from windtunnel.child.gpu.install import install
-from windtunnel.rehearsal.world import make_world
+from windtunnel.core.world import make_world
 
 CARD = {"name": "Test", "compute_capability": (8, 0), "sm_count": 108, "capacity_bytes": 1 << 36, "has_nvlink": True}
 

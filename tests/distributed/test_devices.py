@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from windtunnel.rehearsal.world import make_world
+from windtunnel.core.world import make_world
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from windtunnel.child.distributed import shortcuts
 from windtunnel.core.trace.entries import Alloc, Collective, Launch, StreamEvent
-from windtunnel.rehearsal.world import make_world
+from windtunnel.core.world import make_world
 
 WIDTH, BATCH = 512, 4
 BLOCK_BYTES = 2 * WIDTH * WIDTH * 4

@@ -7,10 +7,10 @@ from windtunnel.core.errors import NoVerdictError
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.trace.entries import Alloc, Collective, End, Letter, Outside, StepEnds
 from windtunnel.core.trace.shared import Context, Group
+from windtunnel.core.world import make_world
 from windtunnel.rehearsal import Setup, peers
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.ranks import describe_ranks, world_findings
-from windtunnel.rehearsal.world import make_world
 
 HERE = Context(0, "forward", "", None)
 EVERYONE = Group(list(range(8)), 8)

@@ -9,9 +9,9 @@ from windtunnel.child.host.tally import PinnedPool
 from windtunnel.core.results.guard import GuardReport
 from windtunnel.core.trace.entries import StepEnds
 from windtunnel.core.trace.host import HostUse, Saved, TrainingState
+from windtunnel.core.world import make_world
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.host import assess_host
-from windtunnel.rehearsal.world import make_world
 from windtunnel.render.run import describe_host
 from windtunnel.runtime import ChildRun
 

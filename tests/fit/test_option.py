@@ -4,6 +4,7 @@ import pytest
 
 from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.fit.option import find_varied
+from windtunnel.runtime import Job
 
 
 @pytest.mark.parametrize(
@@ -32,8 +33,8 @@ from windtunnel.rehearsal.fit.option import find_varied
     ],
 )
 def test_the_value_goes_where_the_script_reads_it(option, arguments, expected, given):
-    varied = find_varied(option, shlex.split(arguments))
-    assert (list(varied.arguments(7)), varied.given) == (shlex.split(expected), given)
+    varied = find_varied(option, Job(None, "train", tuple(shlex.split(arguments))))
+    assert (list(varied.at(7).arguments), varied.given) == (shlex.split(expected), given)
 
 
 @pytest.mark.parametrize(
@@ -48,5 +49,5 @@ def test_the_value_goes_where_the_script_reads_it(option, arguments, expected, g
 )
 def test_an_option_with_no_place_for_a_value_is_refused(option, arguments, words):
     with pytest.raises(InputError) as raised:
-        find_varied(option, shlex.split(arguments))
+        find_varied(option, Job(None, "train", tuple(shlex.split(arguments))))
     assert words in str(raised.value)

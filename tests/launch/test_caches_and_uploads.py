@@ -6,6 +6,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from windtunnel.runtime import SandboxPolicy
+
 
 @pytest.fixture
 def server():
@@ -78,7 +80,7 @@ def test_only_whole_and_untouched_torch_downloads_are_kept(launch, project, serv
 
 def test_compiler_caches_are_not_real_even_where_writing_is_allowed(launch, project):
     source = "import os; print(os.environ['TRITON_CACHE_DIR'], os.environ['TORCHINDUCTOR_CACHE_DIR'])"
-    child, printed = launch(source, allow_write=[project], environment={"TRITON_CACHE_DIR": str(project)})
+    child, printed = launch(source, sandbox=SandboxPolicy((project,)), environment={"TRITON_CACHE_DIR": str(project)})
     assert all(folder.startswith(str(child.folder.parent)) for folder in printed.out.split())
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import windtunnel
 from windtunnel.render.guard import describe_guard
+from windtunnel.runtime import SandboxPolicy
 
 
 def fill(folder):
@@ -167,7 +168,7 @@ def test_files_move_between_folders_under_the_first_landlock(launch, monkeypatch
 def test_an_allowed_path_is_written_for_real(launch, project, every_guard):
     fill(project)
     source = "import os; open('new', 'w').write('1'); os.rename('new', 'keep/new'); os.rename('log.txt', 'keep/log')"
-    child, _ = launch(source, allow_write=[Path("keep")])
+    child, _ = launch(source, sandbox=SandboxPolicy((Path("keep"),)))
     assert (project / "keep/new").read_text() == "1"
     assert (project / "keep/log").read_text() == (project / "log.txt").read_text()
     assert "writes to keep were real" in describe_guard(child.guard)

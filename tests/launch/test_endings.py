@@ -8,18 +8,22 @@ from textwrap import dedent
 import psutil
 import pytest
 
-from windtunnel.runtime import Limits, notices
+from windtunnel.runtime import Limits, watch
 from windtunnel.runtime.host_memory import cgroup_room_bytes
 from windtunnel.runtime.stack import users_place
 
 MiB = 1 << 20
-AS_ON_MACOS = ["overlay", "landlock", "adoption"]
 WITH_A_DAEMON = """
     import os, signal, subprocess, time
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     daemon = subprocess.Popen(["sleep", "100"], start_new_session=True)
     print(os.getpid(), daemon.pid, os.environ["TMPDIR"], flush=True)
 """
+
+
+def act_as_macos(monkeypatch):
+    monkeypatch.setenv("WINDTUNNEL_GUARD_SKIP", "overlay,landlock")
+    monkeypatch.setattr("windtunnel.runtime.supervisor.ADOPTS_ORPHANS", False)
 
 
 def is_all_gone(announcement):
@@ -56,7 +60,7 @@ def test_a_crash_in_a_thread_names_that_threads_line(launch):
 
 
 def test_a_script_that_waits_is_pointed_out_once(launch, monkeypatch, caplog):
-    monkeypatch.setattr(notices, "_LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(watch, "_LOOK_SECONDS", 0.2)
     source = """
         import os, threading, time
         os.closerange(3, 256)
@@ -69,7 +73,7 @@ def test_a_script_that_waits_is_pointed_out_once(launch, monkeypatch, caplog):
 
 
 def test_without_linuxs_features_a_limit_still_ends_everything(launch, monkeypatch):
-    monkeypatch.setattr("windtunnel.runtime.child._skipped_guard_parts", lambda: AS_ON_MACOS)
+    act_as_macos(monkeypatch)
     child, printed = launch(WITH_A_DAEMON + "    os.fork(), time.sleep(100)", limits=Limits(2), expect=None)
     assert (child.ending, child.stack[0][1]) == ("time-limit", 5)
     deadline = time.monotonic() + 10  # Orphans are reaped by the system.
@@ -93,9 +97,10 @@ def test_pages_that_workers_share_count_once(launch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="semaphores are files only on Linux")
-@pytest.mark.parametrize("skip", [[], AS_ON_MACOS])
-def test_an_early_end_leaves_no_semaphore(launch, monkeypatch, skip):
-    monkeypatch.setattr("windtunnel.runtime.child._skipped_guard_parts", lambda: skip)
+@pytest.mark.parametrize("is_macos", [False, True])
+def test_an_early_end_leaves_no_semaphore(launch, monkeypatch, is_macos):
+    if is_macos:
+        act_as_macos(monkeypatch)
     _, printed = launch("""
         import multiprocessing, os
         lock = multiprocessing.get_context("spawn").Lock()

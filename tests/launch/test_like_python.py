@@ -5,7 +5,7 @@ import venv
 import pytest
 
 from windtunnel.core.errors import InputError
-from windtunnel.runtime import Interpreter, find_interpreter, make_job
+from windtunnel.runtime import Interpreter, find_interpreter
 
 SELF_PORTRAIT = """
     import multiprocessing, sys
@@ -63,40 +63,16 @@ def test_when_imported_waits_for_the_end_of_the_module_and_leave_ends_from_a_thr
     _, printed = launch("""
         import importlib.util, threading, time
         from _windtunnel.child.imports import when_imported
-        from _windtunnel.child.script import leave
+        from _windtunnel.child.ending import leave
+        from _windtunnel.core.scratch import Scratch
         when_imported("library", lambda module: print("later", module.VALUE))
         importlib.util.find_spec("library")
         import library
         when_imported("library", lambda module: print("at once", type(module.__loader__).__name__))
-        threading.Thread(target=leave).start()
+        threading.Thread(target=leave, args=[Scratch(".")]).start()
         time.sleep(100)
     """)
     assert printed.out == "later 3\nat once SourceFileLoader\n"
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("absent.py", None, "no script"),
-        (".", None, "is a folder"),
-        ("/dev/null", None, "pipe or a device"),
-        ("python3", None, "Leave out"),
-        ("torchrun", None, "Leave out"),
-        ("a.IPYNB", b"{}", "notebook"),
-        ("go", b"#!/usr/bin/env bash", "shell script"),
-        ("a.py", "x = 1".encode("utf-16"), "UTF-16"),
-        ("a.yaml", b"lr: 1", "not Python"),
-    ],
-)
-def test_what_is_not_a_script_is_refused(project, name, content, message):
-    if content:
-        (project / name).write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        make_job([name], None)
-
-
-def test_a_module_may_be_the_first_word():
-    assert make_job(["a.b", "--json"], True) == make_job(["--json"], "a.b")
 
 
 def test_the_interpreter_is_chosen_by_its_torch(project, monkeypatch):

@@ -14,7 +14,7 @@ DAEMON = "import os, time\nif os.fork(): {}\ntime.sleep(100)"
 FAILURES = {
     "daemon": (DAEMON.format("exit()"), "left other processes running", None),
     "abrupt daemon": (DAEMON.format("os._exit(0)"), "left other processes running", None),
-    "exec": ("import os\nos.execlp('echo', 'echo', 'a b')", "replaces itself with `echo 'a b'`", None),
+    "exec": ("import os\nos.execlp('echo', 'echo', 'a b')", "put nothing on the GPU", None),
     "killed": ("import os\nos.kill(os.getpid(), 9)", "ran out of memory", None),
     "terminated": ("import os\nos.kill(os.getpid(), 15)", "SIGTERM before its first step ended. Windtunnel did", None),
     "thread": ("import threading\nthreading.Thread(target=lambda: 1 / 0).start()", "ZeroDivisionError", 2),

@@ -12,7 +12,7 @@ from windtunnel.core.results.measure import Calibration, MeasureReport, Readings
 from windtunnel.rehearsal.calibration import calibrate
 from windtunnel.rehearsal.measure import measure as measuring
 from windtunnel.rehearsal.measure.probe import Probed
-from windtunnel.runtime import Interpreter, Limits, find_interpreter, make_job
+from windtunnel.runtime import Interpreter, Limits, SandboxPolicy, find_interpreter, make_job
 
 TRAINING = """
     import time, torch
@@ -89,11 +89,10 @@ def test_the_next_command_calibrates_only_where_run_would_accept_that(
     assert printed.endswith(f"run --gpu t4 {'--calibration t4.json ' * calibrates}'a b.py'\n")
 
 
-def test_variables_before_the_script_reach_it_and_a_launcher_is_refused(cli, script):
+def test_variables_before_the_script_reach_it_through_a_launcher(cli, script):
     job = script("import os; raise ValueError(os.environ['SIZE'])")
-    assert "ValueError: 7" in cli("measure", "--python", sys.executable, "SIZE=7", job).stderr
-    refused = cli("measure", "torchrun", "--nproc-per-node", "2", job)
-    assert refused.status == 2 and "one process on one GPU" in refused.stderr
+    line = ["SIZE=7", "torchrun", "--standalone", "--nproc-per-node", "2", job]
+    assert "The script failed: ValueError: 7" in cli("measure", "--python", sys.executable, *line).stderr
 
 
 @pytest.mark.parametrize(
@@ -140,7 +139,7 @@ def test_on_a_real_gpu_memory_is_as_predicted(script):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     job = make_job([str(script(TRAINING.replace("PAUSE", "0")))], None)
-    options = {"gpu": None, "earlier": None, "limits": Limits(None, None), "allow_write": (), "output": "none"}
+    options = {"gpu": None, "earlier": None, "limits": Limits(None, None), "sandbox": SandboxPolicy(), "output": "none"}
     report = measuring.measure_script(job, find_interpreter(None, oldest_torch="2.5"), steps=6, **options)
     assert report.device == "cuda"
     assert report.measured.peak_allocated_bytes == pytest.approx(report.predicted.peak_allocated_bytes, abs=2 << 20)

@@ -17,6 +17,7 @@ from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, End
 from windtunnel.core.trace.length import PlannedSteps, Schedule
 from windtunnel.core.trace.notes import SkippingAhead, UnseenKernel
 from windtunnel.core.trace.shared import Context, Group, Kernel, TensorSpec
+from windtunnel.core.world import make_world
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.compare.batch import BatchChoice
@@ -25,7 +26,6 @@ from windtunnel.rehearsal.fit.largest import Search
 from windtunnel.rehearsal.fit.option import find_varied
 from windtunnel.rehearsal.inquiry import Inquiry, conduct
 from windtunnel.rehearsal.progress import SILENT
-from windtunnel.rehearsal.world import make_world
 from windtunnel.render.compare import show_comparison
 from windtunnel.render.terminal import make_console
 from windtunnel.runtime import ChildRun, Interpreter, Job
@@ -72,7 +72,7 @@ def ask(monkeypatch):
         python = Interpreter(Path("python"), "3.12.0", "2.13.0")
         setup = Setup(Job(Path("train.py"), None, ("--batch=2",)), find_gpu(gpu), python)
         setup = replace(setup, world=make_world(gpus), terms=Terms(**terms))
-        choice = BatchChoice(batch, find_varied("--batch", setup.job.arguments)) if search else None
+        choice = BatchChoice(batch, find_varied("--batch", setup.job)) if search else None
         comparison = Comparison([find_gpu(each) for each in cards], choice) if cards else None
         return conduct(Inquiry(setup, search and Search(search), comparison), "none", SILENT)[0]
 

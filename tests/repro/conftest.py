@@ -1,15 +1,7 @@
-import contextlib
-import json
-import os
-import signal
-import subprocess
 import sys
-from pathlib import Path
 from textwrap import dedent, indent
 
 import pytest
-
-from windtunnel.runtime import Interpreter, supervise
 
 TRAINING = """\
 import os, random, sys, time
@@ -33,13 +25,6 @@ print(f"loss={{loss.item()}}")
 """
 
 
-@pytest.fixture(scope="session")
-def warm_python():
-    command = [sys.executable, Path(__file__).with_name("warm_python.py"), supervise._ENTER]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        yield server
-
-
 @pytest.fixture
 def cold_repro(cli, script, tmp_path, monkeypatch):
     """Runs `windtunnel repro OPTIONS train.py ARGUMENTS` on source text."""
@@ -53,27 +38,7 @@ def cold_repro(cli, script, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def repro(cold_repro, warm_python, monkeypatch):
-    """The same, with each run forked from a Python that has torch loaded. So all share a hash seed."""
-
-    class Supervisor:
-        def __init__(self, order_file, environment, output):
-            print(json.dumps([str(order_file), environment, os.getcwd()]), file=warm_python.stdin, flush=True)
-
-        def watch(self, *_):
-            self.pid, self.returncode = map(int, warm_python.stdout.readline().split())
-
-        def stop(self):
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-            return self.returncode
-
-        def dismiss_keeper(self):
-            pass
-
-    python = Interpreter(Path(sys.executable), "3", "2.13.0")
-    monkeypatch.setattr("windtunnel.runtime.child.Supervisor", Supervisor)
-    monkeypatch.setattr("windtunnel.diagnose.repro.check.find_interpreter", lambda *_, **__: python)
+def repro(cold_repro, warm):
     return cold_repro
 
 

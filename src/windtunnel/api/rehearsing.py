@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import asdict, replace
 from typing_extensions import Unpack
@@ -13,63 +13,53 @@ from windtunnel.analysis.timing import predict_spans
 from windtunnel.api.keywords import PathLike, as_path, command, describe_call, listed
 from windtunnel.api.options import MeasureOptions, ModelOptions, PlanOptions, RehearsalOptions, RunOptions
 from windtunnel.api.pricing import read_terms
-from windtunnel.api.reports import Launch, PlanResult, RunResult, make_page, output_file, secrets_of, write_files
+from windtunnel.api.reports import PlanResult, RunResult, make_page, output_file, secrets_of, write_files
 from windtunnel.api.running import command_words, read_limits, read_sandbox
-from windtunnel.core.errors import InputError
+from windtunnel.core.errors import InputError, Interrupted
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.hardware.catalog import DEFAULT_GPU, named_gpu
 from windtunnel.core.hardware.links import parse_interconnect
 from windtunnel.core.results.measure import MeasureReport
 from windtunnel.core.results.run import RunReport
 from windtunnel.core.units.counts import parse_amount, parse_count, read_option
+from windtunnel.core.world import World, make_machine, make_world
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, parse_steps
 from windtunnel.rehearsal.calibration import calibrate, encode_calibration, read_calibration
 from windtunnel.rehearsal.compare.batch import BatchChoice
 from windtunnel.rehearsal.compare.ranking import Comparison, rented_cards
 from windtunnel.rehearsal.fit.largest import Search
-from windtunnel.rehearsal.fit.option import find_varied, likely_batch_option
+from windtunnel.rehearsal.fit.option import find_varied
 from windtunnel.rehearsal.inquiry import Inquiry, conduct
-from windtunnel.rehearsal.launchers.command import read_command
 from windtunnel.rehearsal.measure import as_calibration, measure_script
 from windtunnel.rehearsal.plan import Choices, Draft, check_global_batch, draft_plan, rehearse_plan
 from windtunnel.rehearsal.policy import read_policy
 from windtunnel.rehearsal.rehearse import Rehearsed
 from windtunnel.rehearsal.trying import parse_changes
-from windtunnel.rehearsal.world import World, make_world
 from windtunnel.render.files import timeline_file
 from windtunnel.render.progress import RehearsalProgress, spinning, tell
 from windtunnel.render.terminal import print_error
-from windtunnel.runtime import Interpreter, Job, Output, find_interpreter
+from windtunnel.runtime import Interpreter, Job, Output, find_interpreter, make_job
 
 _log = logging.getLogger(__name__)
 _MEASURED_STEPS = 12
+R = TypeVar("R", bound=RunReport)
 
 
 @command
 def rehearse(script: PathLike, *arguments: object, **options: Unpack[RunOptions]) -> RunResult:
     """Rehearse a command with its arguments: `rehearse("train.py", "--batch-size", 8, gpu="l4").memory.fits`."""
-    job, world = read_command(
-        command_words(script, arguments),
-        options.get("m"),
-        options.get("gpus"),
-        options.get("gpus_per_node"),
-        options.get("rank") or 0,
-        as_path(options.get("python")),
-    )
+    job = make_job(command_words(script, arguments), options.get("m"))
+    gpus, per_node, rank = options.get("gpus"), options.get("gpus_per_node"), options.get("rank") or 0
+    is_rank = job.can_be_rank and (gpus or per_node or not rank)
+    world = make_world(gpus, per_node, rank) if is_rank else make_machine(gpus, per_node).before_launch(rank)
     files = _RehearsalFiles(options)
     inquiry = _read_inquiry(options, job, world, _read_search(options))
     report, rehearsed = _conduct(inquiry, "stderr" if options.get("json") else "stdout")
-    launch = Launch(
-        target_words=job.target_words,
-        arguments=job.arguments,
-        has_ranks=world.is_launched,
-        batch_option=likely_batch_option(job),
-    )
-    result = RunResult(**asdict(report), _launch=launch)
+    result = RunResult(**asdict(report), _words=tuple(job.words))
     # A page is made to be sent, and a script's arguments can hold a key.
     shown = [*job.target_words, "..."] if job.arguments else job.target_words
     files.write(result, rehearsed, describe_call("run", {**options, "m": None}, *shown))
-    return result
+    return _unless_interrupted(result, rehearsed)
 
 
 @command
@@ -93,7 +83,7 @@ def rehearse_model(model: PathLike, **options: Unpack[PlanOptions]) -> PlanResul
     )
     result = PlanResult(**asdict(report))
     files.write(result, rehearsed, describe_call("plan", options, str(model)))
-    return result
+    return _unless_interrupted(result, rehearsed)
 
 
 @command
@@ -106,23 +96,26 @@ def draft_script(model: PathLike, **options: Unpack[PlanOptions]) -> str:
 def measure(script: PathLike, *arguments: object, **options: Unpack[MeasureOptions]) -> MeasureReport:
     """Run a few steps on the real device, beside the prediction: `measure("train.py").measured.step_seconds`."""
     python, against = as_path(options.get("python")), as_path(options.get("against"))
-    job, world = read_command(command_words(script, arguments), options.get("m"), None, python=python)
-    if world.is_launched:
-        raise InputError("`measure` times one process on one GPU. Leave out the launcher, and name the script itself.")
+    job = make_job(command_words(script, arguments), options.get("m"))
     saved = output_file("--save", options.get("save"), ".json")
     report = measure_script(
         job,
-        find_interpreter(python, oldest_torch="2.5"),
+        find_interpreter(python, job, oldest_torch="2.5"),
         steps=options.get("steps") or _MEASURED_STEPS,
         gpu=named_gpu(options.get("gpu"), as_path(options.get("gpu_file"))),
         earlier=read_calibration(against) if against else None,
         limits=read_limits(options, options.get("host_memory")),
-        allow_write=read_sandbox(options),
+        sandbox=read_sandbox(options),
         output="stderr" if options.get("json") else "stdout",
-        variables=world.variables,
         tell=tell,
     )
     write_files(report, {saved: lambda: encode_calibration(as_calibration(report, job))})
+    return report
+
+
+def _unless_interrupted(report: R, rehearsed: Rehearsed) -> R:
+    if rehearsed.seen.child.ending == "interrupted":
+        raise Interrupted(report)
     return report
 
 
@@ -169,9 +162,9 @@ def _read_inquiry(
         interconnect=interconnect,
         steps=parse_steps(str(options.get("steps", "auto"))),
         limits=read_limits(options, options.get("host_memory")),
-        allow_write=read_sandbox(options),
+        sandbox=read_sandbox(options),
         terms=read_terms(options, _read_length(options)),
-        interpreter=interpreter or find_interpreter(as_path(options.get("python")), oldest_torch=OLDEST_TORCH),
+        interpreter=interpreter or find_interpreter(as_path(options.get("python")), job, oldest_torch=OLDEST_TORCH),
     )
     comparison = _read_comparison(options, setup, search)
     if comparison and calibration:
@@ -200,7 +193,7 @@ def _read_comparison(options: RehearsalOptions, setup: Setup, search: Search | N
             "With --global-batch, a deadline or a budget needs --total-steps, --tokens or --epochs: "
             "the script works out its own length for another batch."
         )
-    batch = BatchChoice(size, find_varied(search.option, setup.job.arguments), search.most) if search else None
+    batch = BatchChoice(size, find_varied(search.option, setup.job), search.most) if search else None
     if not options.get("compare") and not names:
         return Comparison([setup.gpu], batch) if size else None
     if search and not (size or terms.length.tokens or terms.length.epochs):

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from windtunnel.api.keywords import PathLike, as_path
 from windtunnel.core.errors import InputError, WriteError
 from windtunnel.core.results.common import Report
@@ -21,21 +19,13 @@ _log = logging.getLogger(__name__)
 _FRAME = '<iframe sandbox srcdoc="{}" style="width: 100%; height: 42rem; border: 0"></iframe>'
 
 
-class Launch(msgspec.Struct, frozen=True, kw_only=True):
-    """How a command was understood, from which the commands that could come next are made."""
-
-    target_words: tuple[str, ...]
-    arguments: tuple[str, ...]
-    has_ranks: bool
-    batch_option: str | None
-
-
 def _in_frame(report: RunReport | CostReport) -> str:
     return _FRAME.format(html.escape(make_page(report)))
 
 
 class RunResult(RunReport, frozen=True, kw_only=True):
-    _launch: Launch
+    _words: tuple[str, ...]
+    """The command, from which those that could come next are made."""
     _repr_html_ = _in_frame
 
 
@@ -55,7 +45,7 @@ def make_page(report: RunReport | CostReport, command: str = "") -> str:
 
 
 def secrets_of(report: Report) -> Secrets:
-    return Secrets([*report._launch.target_words, *report._launch.arguments] if isinstance(report, RunResult) else [])
+    return Secrets(report._words if isinstance(report, RunResult) else [])
 
 
 class OutputFile(NamedTuple):

@@ -12,10 +12,10 @@ from windtunnel.core.errors import InputError
 from windtunnel.core.results.repro import ReproReport
 from windtunnel.core.results.seeds import SeedsReport
 from windtunnel.core.units.counts import read_option
-from windtunnel.core.units.hosts import Endpoint, parse_endpoint
+from windtunnel.core.units.hosts import parse_endpoint
 from windtunnel.core.units.numbers import Quantity, parse_bytes, parse_number, parse_seconds
 from windtunnel.render.progress import activity
-from windtunnel.runtime import Job, Limits, make_job
+from windtunnel.runtime import Limits, SandboxPolicy, make_job
 from windtunnel.runtime.interpreter import check_system
 
 
@@ -29,7 +29,7 @@ def find_divergence(script: PathLike, *arguments: object, **options: Unpack[Repr
 
     tolerance = options.get("tolerance")
     request = Request(
-        job=choose_job(command_words(script, arguments), options.get("m")),
+        job=make_job(command_words(script, arguments), options.get("m")),
         python=as_path(options.get("python")),
         runs=options.get("runs") or 2,
         horizon=parse_horizon(str(options.get("steps", "auto"))),
@@ -40,7 +40,7 @@ def find_divergence(script: PathLike, *arguments: object, **options: Unpack[Repr
         tolerance=None if tolerance is None else parse_number(tolerance),
         study=as_path(options.get("study")),
         limits=read_limits(options, options.get("host_memory")),
-        allow_write=read_sandbox(options),
+        sandbox=read_sandbox(options),
     )
     with activity() as tell:
         return check(request, tell, read_printed_metric)
@@ -59,7 +59,7 @@ def run_seeds(script: PathLike, *arguments: object, **options: Unpack[SeedsOptio
         raise InputError("Give --format or --json, not both.")
     metric_file, sbatch = options.get("metric_file"), _split_words(options.get("sbatch"), "--sbatch")
     request = Request(
-        job=choose_job(command_words(script, arguments), options.get("m")),
+        job=make_job(command_words(script, arguments), options.get("m")),
         seeds=choose_seeds(options.get("n"), options.get("seeds")),
         metric=choose_metric(options.get("metric"), options.get("pattern"), options.get("pick") or "last"),
         metric_file=None if metric_file is None else str(metric_file),
@@ -97,21 +97,9 @@ def read_limits(options: ProcessOptions, host_memory: Quantity | None = None) ->
     return Limits(seconds, size)
 
 
-def read_sandbox(options: SandboxOptions) -> tuple[Path, ...]:
-    read_allowed_hosts(options)
-    return tuple(map(Path, listed(options.get("allow_write"))))
-
-
-def read_allowed_hosts(options: SandboxOptions) -> tuple[Endpoint, ...]:
-    given = listed(options.get("allow_network"))
-    return tuple(filter(None, (read_option("--allow-network", text, parse_endpoint) for text in given)))
-
-
-def choose_job(words: list[str], module: bool | None) -> Job:
-    """For a real run: as `make_job`, and `torchrun` may come first."""
-    if not module and words and words[0] == "torchrun":
-        return make_job(words[1:], "torch.distributed.run")
-    return make_job(words, module)
+def read_sandbox(options: SandboxOptions) -> SandboxPolicy:
+    hosts = (read_option("--allow-network", text, parse_endpoint) for text in listed(options.get("allow_network")))
+    return SandboxPolicy(tuple(map(Path, listed(options.get("allow_write")))), tuple(filter(None, hosts)))
 
 
 def _split_words(text: str | None, option: str) -> tuple[str, ...] | None:

@@ -1,63 +1,84 @@
-"""The task of `windtunnel run`: runs the script on the virtual GPU, and records how that ends."""
+"""The task of `windtunnel run`: gives each Python process the virtual GPU, and records those that use it or fail."""
 
 import contextlib
 import os
+import posix
+import signal
+import sys
+import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..core.trace.entries import End, EndReason
-from ..core.trace.file import FILE_NAME, OTHER_PROCESS_FILE_NAME, TraceWriter
+from ..core.scratch import Scratch
+from ..core.trace.entries import End, EndReason, Process
+from ..core.trace.file import TraceWriter
 from ..core.trace.notes import MissingPatch
 from ..core.trace.shared import Frame
-from .ending import Survived, behind_exit, describe, follow, print_traceback, stack_of, stems_from_full_card
+from ..core.world import Machine, World, find_world, read_allocation
+from .ending import (
+    Survived,
+    begin_training,
+    behind_exit,
+    describe,
+    follow,
+    is_main_process,
+    leave,
+    note_finished,
+    stack_of,
+    stems_from_full_card,
+    stop_command,
+)
 from .frames import is_ours
 from .imports import missing_targets, when_imported
+from .launchers import Launchers
 from .observations.observer import Observer
 from .observations.seeding import watch_python_and_numpy
 from .patches import MissingTargetError, registry, wrap
-from .script import leave
 
 if TYPE_CHECKING:
     from .host.watch import HostWatch
     from .steps.finder import StepFinder
 
-# We refuse as CUDA does with the other kinds. These, raised in our code, are slips.
-_SLIPS = (AttributeError, KeyError, NameError, ZeroDivisionError, AssertionError)
+# We refuse as CUDA does with the other kinds. These, raised in our code, are our own faults.
+_INTERNAL_ERRORS = (AttributeError, KeyError, NameError, ZeroDivisionError, AssertionError)
+_SEEN_ENOUGH = ("script-ended", "steady", "steps", "growth", "budget")
 _MULTIRUN = (
     "A Hydra multirun is many jobs, and a rehearsal would stop within the first. "
     "Rehearse the largest of them alone, without --multirun, or all of them with --steps all."
 )
 
 
-def main(settings: dict[str, Any], folder: Path, run_script: Callable[[], None]) -> None:
-    rehearsal = Rehearsal(settings, folder, TraceWriter(folder / FILE_NAME))
+def start(settings: dict[str, Any], scratch: Scratch) -> None:
+    world = find_world(Machine(*settings["machine"]), settings["rank"]["number"], os.environ)
+    if os.environ.get("LOCAL_RANK", "-1") not in ("-1", str(world.local_rank)) and not is_main_process():
+        posix._exit(0)  # A program has started this process for another rank, as Lightning does.
+    rehearsal = Rehearsal(settings, scratch, world)
     watch_python_and_numpy(rehearsal.observer)
     # Only once the script imports torch, since it may first set the variables that torch reads.
     when_imported("torch", lambda _: rehearsal.plug_in())
-    os.register_at_fork(after_in_child=rehearsal.become_other_process)
+    rehearsal.launchers.install()
     if settings["steps"] != "all":
         when_imported("hydra._internal.hydra", lambda module: wrap(module, "Hydra.multirun", rehearsal.refuse_multirun))
-    follow(run_script, rehearsal)
-
-
-def worker(settings: dict[str, Any], folder: Path) -> None:
-    """A spawned process imports the script again, and must find the same GPU."""
-    rehearsal = Rehearsal(settings, folder, TraceWriter(None))
-    rehearsal.become_other_process()
-    when_imported("torch", lambda _: rehearsal.plug_in())
+    signal.signal(signal.SIGURG, lambda *_: rehearsal.save_progress())
+    os.register_at_fork(after_in_child=rehearsal.enter_fork)
+    follow(rehearsal)
 
 
 class Rehearsal:
-    def __init__(self, settings: dict[str, Any], folder: Path, trace: TraceWriter) -> None:
-        self._settings = settings
-        self._folder = folder
-        self._trace = trace
+    """One process's part. It writes nothing until the process uses the GPU or fails."""
+
+    def __init__(self, settings: dict[str, Any], scratch: Scratch, world: World) -> None:
+        ranks = {"world_size": world.gpus, "gpus_per_node": world.gpus_per_node}
+        self._settings = {**settings, "rank": settings["rank"] | ranks}
+        self._scratch, self._world = scratch, world
+        self._trace = TraceWriter()
         self._finder: StepFinder | None = None
         self._host: HostWatch | None = None
-        self._is_main = True
-        self.observer = Observer(trace)
+        self._started, self._first_pid = time.time(), os.getpid()
+        self._recorded_pid: int | None = None
+        self.observer = Observer(self._trace)
+        self.launchers = Launchers(world, self.refuse_input)
         registry.end_run = lambda error: self.end("our-fault", str(error))
 
     def plug_in(self) -> None:
@@ -74,6 +95,7 @@ class Rehearsal:
             from .steps.finder import StepFinder
 
             gpu = VirtualGpu(self._settings, self._trace, self.give_up)
+            gpu.memory.before_use = self._claim
             install(gpu)
             adapters.install(gpu)
             install_rank(gpu)
@@ -90,39 +112,90 @@ class Rehearsal:
         except Exception as error:
             _print_if_debugging(error)
             self.end("unsupported-torch", describe(error))
-        if not self._is_main:
-            self.become_other_process()
-
-    def become_other_process(self) -> None:
-        self._is_main = False
-        if self._finder:
-            self._finder.gpu.memory.before_use = self._refuse_other_process
 
     def give_up(self, reason: str) -> NoReturn:
         self.end("unrehearsable", reason)
 
+    def refuse_input(self, reason: str) -> NoReturn:
+        self.end("bad-input", reason)
+
     def refuse_multirun(self, *_: object, **__: object) -> NoReturn:
         self.give_up(_MULTIRUN)
 
-    def has_begun(self) -> bool:
-        return self._finder is not None and self._finder.gpu.memory.last_id > 0
+    def save_progress(self) -> None:
+        """The parent asks where we are. If that is to stop us, what has been seen so far is to be reported."""
+        if self._finder and self._uses_gpu() and os.path.exists(self._scratch.save_progress):
+            with contextlib.suppress(Exception):  # The script may be anywhere, and this must not fail it.
+                self._finder.tag()
+            self._trace.flush()
+            os.unlink(self._scratch.save_progress)
 
-    def succeed(self, survived: Survived | None) -> NoReturn:
-        self.end("script-ended", *(survived or ()))
+    def enter_fork(self) -> None:
+        if self._finder and self._recorded_pid is not None:
+            self._finder.gpu.memory.before_use = _refuse_fork
 
-    def fail(self, error: BaseException) -> NoReturn:
-        cause = behind_exit(error)
-        stack = stack_of(error)
+    def succeed(self, survived: Survived | None) -> None:
+        if self._uses_gpu() or (survived and os.getpid() == self._first_pid):
+            self._record("script-ended", *(survived or ()))
+        if self._uses_gpu():
+            note_finished(self._scratch)
+
+    def fail(self, error: BaseException) -> None:
+        if not self._uses_gpu() and os.getpid() != self._first_pid:
+            return  # A worker's error is its parent's to raise.
+        cause, stack = behind_exit(error), stack_of(error)
         frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
-        if isinstance(cause, _SLIPS) and frames and is_ours(frames[-1].f_code.co_filename):
+        if isinstance(cause, _INTERNAL_ERRORS) and frames and is_ours(frames[-1].f_code.co_filename):
             _print_if_debugging(cause)
             self.end("our-fault", describe(cause), stack)
         if stems_from_full_card(error):
             self.end("out-of-memory", "", stack)
-        print_traceback(error)
-        self.end("failed", describe(error), stack)
+        if launcher := self.launchers.reading:
+            self.refuse_input(f"{launcher} cannot use this line: {describe(error).removeprefix('it exited: ')}")
+        if self._uses_gpu() or is_main_process():
+            self.end("failed", describe(error), stack)
+        self._record("failed", describe(error), stack)  # Such as a check for a library. Its parent may go on.
 
     def end(self, reason: EndReason, message: str = "", stack: Frame | None = None) -> NoReturn:
+        self._record(reason, message, stack)
+        # Once epochs have been cut short, a failure may be of our making.
+        is_skipping = self._finder is not None and self._finder.skipper.has_begun
+        if reason in _SEEN_ENOUGH or (is_skipping and reason in ("failed", "unrehearsable")):
+            leave(self._scratch)
+        stop_command(self._scratch)
+
+    def _uses_gpu(self) -> bool:
+        return self._recorded_pid == os.getpid() and self._finder is not None and self._finder.gpu.memory.last_id > 0
+
+    def _claim(self) -> None:
+        self._open_trace()
+        begin_training(self._scratch)
+        self._trace.flush()
+
+    def _open_trace(self) -> None:
+        if self._recorded_pid is not None:
+            return
+        self._recorded_pid, world, now = os.getpid(), self._world, time.time()
+        process = Process(
+            pid=os.getpid(),
+            command=sys.argv[:],
+            started=self._started,
+            opened=now,
+            is_main=is_main_process(),
+            python=sys.executable,
+            python_version=".".join(map(str, sys.version_info[:3])),
+            torch_version=getattr(sys.modules.get("torch"), "__version__", None),
+            rank=world.rank,
+            gpus=world.gpus,
+            gpus_per_node=world.gpus_per_node,
+            is_launched=world.is_launched,
+            device=os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
+            is_in_slurm=read_allocation(os.environ)[0] > 0,
+            allocation_seconds=read_allocation(os.environ)[2] or None,
+        )
+        self._trace.open(Path(self._scratch.task, f"{now:.6f}-{os.getpid()}.trace"), process)
+
+    def _record(self, reason: EndReason, message: str = "", stack: Frame | None = None) -> None:
         peaks = 0, 0
         if finder := self._finder:
             self.observer.finish()
@@ -138,15 +211,17 @@ class Rehearsal:
         for target in missing_targets():
             self._trace.add(MissingPatch(target))
         with contextlib.suppress(OSError):  # The parent finds the disk full, and says so.
+            self._open_trace()
             self._trace.add(End(reason, message, stack, *peaks))
             self._trace.flush()
-        leave()
 
-    def _refuse_other_process(self) -> NoReturn:
-        stack = self._finder and self._finder.gpu.tracker.stack()
-        place = f"{stack.users().line}:{stack.users().file}" if stack else ""
-        (self._folder / OTHER_PROCESS_FILE_NAME).write_bytes(os.fsencode(place))
-        raise RuntimeError("A rehearsal cannot follow the GPU into a second process")
+
+def _refuse_fork() -> NoReturn:
+    """In PyTorch's words, which scripts and libraries look for."""
+    raise RuntimeError(
+        "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the 'spawn' "
+        "start method"
+    )
 
 
 def _print_if_debugging(error: BaseException) -> None:

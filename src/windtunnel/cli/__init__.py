@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(words, str(error), Status.NO_VERDICT, error.file, error.line)
     except Exception as error:
         return _fail(words, _describe_our_fault(error, words), Status.OUR_FAULT)
-    if status == Status.INTERRUPTED:
+    # A command that has printed its figures so far returns a Status, and Typer a bare number.
+    if status == Status.INTERRUPTED and not isinstance(status, Status):
         return _fail(words, "Interrupted.", Status.INTERRUPTED)
     return int(status or 0)
 

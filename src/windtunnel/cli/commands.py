@@ -17,7 +17,7 @@ from windtunnel.api import options as declared
 from windtunnel.api.keywords import as_path
 from windtunnel.cli import next_steps
 from windtunnel.cli.command_line import CommandLine
-from windtunnel.core.errors import InputError, WriteError
+from windtunnel.core.errors import InputError, Interrupted, WriteError
 from windtunnel.core.results.common import Report, Status
 from windtunnel.core.results.run import PlanReport, RunReport
 from windtunnel.render.json import report_as_json
@@ -245,6 +245,8 @@ def _answer(
         report, failure = call(), None
     except WriteError as error:
         report, failure = error.report, str(error)
+    except Interrupted as interrupt:
+        report, failure = interrupt.report, None
     with writing_to(sys.stdout):
         if typed.has("--json"):
             print(report_as_json(typed.command, report, failure))

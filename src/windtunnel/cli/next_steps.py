@@ -11,7 +11,6 @@ from pathlib import Path
 from windtunnel.api.reports import RunResult
 from windtunnel.cli.command_line import CommandLine
 from windtunnel.core.hardware import all_gpus, find_gpu, mig_profiles
-from windtunnel.core.hardware.links import USUAL_GPUS_PER_NODE
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.cost import CostReport
 from windtunnel.core.results.doctor import DoctorReport
@@ -19,8 +18,9 @@ from windtunnel.core.results.gpus import GpusReport
 from windtunnel.core.results.measure import MeasureReport
 from windtunnel.core.results.oom import ExplainedFailure, OomReport
 from windtunnel.core.results.repro import ReproReport
-from windtunnel.core.results.run import PlanReport, RunReport
+from windtunnel.core.results.run import PARTIAL, PlanReport, RunReport
 from windtunnel.core.results.seeds import SeedsReport
+from windtunnel.core.world import USUAL_GPUS_PER_NODE
 from windtunnel.render.terminal import NextStep
 
 _MAX_SEEDS_SUGGESTED = 50
@@ -46,17 +46,15 @@ _DOCTOR = NextStep("To check that this machine's GPU and stack work", ["doctor"]
 
 def after_run(report: RunResult, typed: CommandLine, searched: str | None) -> Iterator[NextStep]:
     """`searched` is what `--fit` was given."""
-    from windtunnel.rehearsal.fit.option import find_varied
+    from windtunnel.rehearsal.fit.option import find_varied, likely_batch_option
+    from windtunnel.runtime import make_job
 
-    job, line, value = report._launch, typed.without(*_ASKED_ONCE), _chosen_value(report)
-    arguments = find_varied(searched, job.arguments).arguments(value) if searched and value else job.arguments
-    start = line.arguments[: len(line.arguments) - len(job.arguments)]
-    # A launcher's line may have been pasted as one word, and would insist on its own count.
-    is_recounted = report.cheapest and report.compare[0].gpu_count != report.gpu_count
-    if is_recounted or (*start, *job.arguments) != line.arguments:
-        start = job.target_words
-        line = line.setting("--gpus", str(report.gpu_count)) if report.gpu_count > 1 else line
-    line = replace(line, arguments=(*start, *arguments))
+    job, line, value = make_job(report._words), typed.without(*_ASKED_ONCE).without("-m"), _chosen_value(report)
+    job = find_varied(searched, job).at(value) if searched and value else job
+    # A launcher would insist on its own count.
+    if report.cheapest and report.compare[0].gpu_count != report.gpu_count and not job.can_be_rank:
+        return
+    line = replace(line, arguments=tuple(job.words))
     if report.compare:
         if report.cheapest:
             count = report.compare[0].accumulation_steps or 1
@@ -65,16 +63,18 @@ def after_run(report: RunResult, typed: CommandLine, searched: str | None) -> It
         else:
             yield NextStep(f"To see what holds it back on {report.gpu}", line.setting("--detail").words)
         return
+    if report.stopped_by in PARTIAL:
+        return
     if report.memory.fits is None and report.stopped_by != "script-ended":
         yield NextStep("To rehearse the script to its end", line.setting("--steps", "all").words)
     if any(each.after and each.after.fits for each in report.tried):
         yield NextStep("Once you have made that change, to check the script itself", line.words)
     elif change := _best_change(report):
         yield NextStep("To rehearse that advice with no edit", line.setting("--try", change).words)
-    if job.batch_option and not searched:
-        yield NextStep(_LARGEST, line.setting(f"--fit={job.batch_option}").words)
+    if not searched and (option := likely_batch_option(job)):
+        yield NextStep(_LARGEST, line.setting(f"--fit={option}").words)
     yield _compare(report, line)
-    if report.memory.fits and not job.has_ranks:
+    if report.memory.fits and report.gpu_count == 1:
         measure = replace(line.keeping("--python"), command="measure")
         yield NextStep("On the real card, to check these figures", measure.words)
 

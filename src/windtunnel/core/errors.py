@@ -23,6 +23,14 @@ class WriteError(InputError):
         self.report = report
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended a rehearsal. `report` holds the figures so far. Exit status 130."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__()
+        self.report = report
+
+
 class NoVerdictError(_Failure):
     """The script failed or could not be run to an answer. Exit status 3."""
 

@@ -1,28 +1,31 @@
-"""One run of the script on the virtual GPU, and what came of it."""
+"""One run of the command on the virtual GPU, and what came of it."""
 
 import os
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Literal, TypeVar
 
 from windtunnel.analysis.cost import Terms
 from windtunnel.analysis.memory import usable_bytes
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect
-from windtunnel.core.trace.entries import End, Entry, Tag
-from windtunnel.core.trace.file import FILE_NAME, OTHER_PROCESS_FILE_NAME, read_trace
+from windtunnel.core.trace.entries import End, Entry, Process, Tag
 from windtunnel.core.trace.host import HostUse, TrainingState
 from windtunnel.core.trace.notes import Note
 from windtunnel.core.trace.steps import Steps, find_steps
-from windtunnel.rehearsal.world import World
-from windtunnel.runtime import ChildRun, Interpreter, Job, Limits, run_child
+from windtunnel.core.world import World, make_world
+from windtunnel.rehearsal.processes import OtherProcess, read_processes
+from windtunnel.runtime import ChildRun, Interpreter, Job, Limits, SandboxPolicy, run_child
 from windtunnel.runtime import Output as Output
+from windtunnel.runtime.job import MPI_PROGRAMS
 
 StepsWanted = int | Literal["auto", "all"]
 E = TypeVar("E")
 
 _OF_THE_WHOLE_RUN = Tag | Note | HostUse | TrainingState
+# The shell that a rehearsal is started in may be inside a job of its own.
+_INHERITED_RANKS = re.compile(r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|(SLURM|OMPI_COMM_WORLD|TORCHELASTIC)_.*")
 _ENVIRONMENT = {
     # transformers would download compiled kernels once it sees CUDA.
     "USE_HUB_KERNELS": "0",
@@ -36,7 +39,7 @@ class Setup:
     interpreter: Interpreter
     steps: StepsWanted = "auto"
     limits: Limits = field(default_factory=Limits)
-    allow_write: tuple[Path, ...] = ()
+    sandbox: SandboxPolicy = field(default_factory=SandboxPolicy)
     world: World = field(default_factory=World)
     interconnect: Interconnect = field(default_factory=Interconnect)
     terms: Terms = field(default_factory=Terms)
@@ -50,8 +53,16 @@ class Setup:
 class Attempt:
     entries: list[Entry]
     child: ChildRun
-    other_process: str | None = None
-    """`LINE:FILE`, if a second process used the GPU."""
+    others: tuple[OtherProcess, ...] = ()
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a limit or Ctrl-C ended the command while this process ran."""
+        return self.end is None and self.child.ending in ("time-limit", "memory-limit", "interrupted")
+
+    @property
+    def process(self) -> Process | None:
+        return self.entries[0] if self.entries and isinstance(self.entries[0], Process) else None
 
     @cached_property
     def steps(self) -> Steps:
@@ -66,6 +77,12 @@ class Attempt:
         return [entry for entry in self.entries if type(entry) is kind]
 
 
+class InterruptedAttempt(KeyboardInterrupt):
+    def __init__(self, seen: Attempt) -> None:
+        super().__init__()
+        self.seen = seen
+
+
 def card_facts(gpu: Gpu) -> dict[str, object]:
     """All that the child can read of the card, by the names under which it records each read."""
     facts = {name: getattr(gpu, name) for name in ("name", "compute_capability", "sm_count", "capacity_bytes")}
@@ -75,8 +92,10 @@ def card_facts(gpu: Gpu) -> dict[str, object]:
 def attempt(setup: Setup, output: Output, errors_to_raise: int | None = None) -> Attempt:
     """After `errors_to_raise` out-of-memory errors the script is let past the card's size. None is never."""
     gpu, world = setup.gpu, setup.world
+    inherited = dict.fromkeys(filter(_INHERITED_RANKS.fullmatch, os.environ))
     settings = {
         "card": card_facts(gpu),
+        "machine": world.machine,
         "rank": world.settings(),
         "limit_bytes": usable_bytes(gpu),
         "steps": setup.steps,
@@ -85,20 +104,31 @@ def attempt(setup: Setup, output: Output, errors_to_raise: int | None = None) ->
         "errors_to_raise": errors_to_raise,
     }
     with run_child(
-        world.start(setup.job),
+        setup.job,
         setup.interpreter,
         "rehearse",
         settings,
         limits=setup.limits,
-        allow_write=setup.allow_write,
+        sandbox=replace(setup.sandbox, hides_gpus=True),
         output=output,
-        environment=_ENVIRONMENT | world.environment(),
+        environment={**inherited, **_ENVIRONMENT, **_first_world(setup).environment()},
+        stand_ins=("nvidia-smi", *MPI_PROGRAMS),
     ) as child:
-        trace, marker = child.folder / FILE_NAME, child.folder / OTHER_PROCESS_FILE_NAME
-        entries = read_trace(trace) if trace.exists() else []
-        return _cut_to(
-            setup.steps, Attempt(entries, child, os.fsdecode(marker.read_bytes()) if marker.exists() else None)
-        )
+        entries, others = read_processes(child.folder)
+        seen = _cut_to(setup.steps, Attempt(entries, child, others))
+        if child.ending == "interrupted":
+            raise InterruptedAttempt(seen)
+        return seen
+
+
+def _first_world(setup: Setup) -> World:
+    """That of the command's own process, whatever an earlier attempt has shown of the ranks that it starts."""
+    world, machine = setup.world, setup.world.machine
+    if not setup.job.can_be_rank or machine.is_open:
+        return machine.before_launch(world.rank)
+    return make_world(
+        machine.gpus, machine.gpus_per_node, world.rank, is_launched=machine.overrules and world.is_launched
+    )
 
 
 def _cut_to(wanted: StepsWanted, result: Attempt) -> Attempt:
@@ -107,4 +137,4 @@ def _cut_to(wanted: StepsWanted, result: Attempt) -> Attempt:
     if not isinstance(wanted, int) or len(ends) <= wanted or not end or end.reason not in ("script-ended", "budget"):
         return result
     kept = [entry for entry in result.entries[ends[wanted - 1] + 1 :] if isinstance(entry, _OF_THE_WHOLE_RUN)]
-    return Attempt([*result.entries[: ends[wanted - 1] + 1], *kept, End("steps")], result.child, result.other_process)
+    return replace(result, entries=[*result.entries[: ends[wanted - 1] + 1], *kept, End("steps")])

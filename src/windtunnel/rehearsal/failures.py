@@ -5,9 +5,9 @@ import re
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.trace.entries import Alloc, End
 from windtunnel.core.trace.shared import Frame, users_line
+from windtunnel.core.world import World
 from windtunnel.rehearsal.attempt import Attempt, Setup
 from windtunnel.rehearsal.report.guesses import notable_guesses
-from windtunnel.rehearsal.world import World
 from windtunnel.runtime import explain_cut
 
 _HINTS = {
@@ -20,22 +20,26 @@ _IN_THE_BACKGROUND = (
     "The script ended before it used the GPU, and left other processes running, which were stopped. "
     "If they do the training, keep it in the foreground, or name the script that they run."
 )
+_SHARED_GPU = (
+    "Cannot rehearse this: a second process uses the GPU while the first holds memory there, and the two cannot be "
+    "added up. Ranks can be rehearsed if a launcher or torch.multiprocessing.spawn starts them."
+)
 
 
 def find_failure(attempt: Attempt, setup: Setup) -> Exception | None:
     end = attempt.end
-    if attempt.other_process is not None:
-        line, _, file = attempt.other_process.partition(":")
-        message = (
-            "Cannot rehearse this: it uses the GPU in a second process, and only the first is followed. "
-            "Ranks can be rehearsed if torchrun or torch.multiprocessing.spawn starts them."
-        )
-        return NoVerdictError(message, file=file or None, line=int(line) if line else None)
+    if beside := next((each for each in attempt.others if each.is_beside), None):
+        return _at(beside.stack, _SHARED_GPU)
+    if attempt.child.ending == "escaped" or (end is None and (attempt.entries or attempt.child.ending != "exited")):
+        return explain_cut_short(attempt)
     if end is None:
-        return _cut_short(attempt)
+        return _explain_no_trace(attempt, setup)
+    if end.reason == "bad-input":
+        return InputError(end.message)
     if end.reason == "unsupported-torch":
+        version = attempt.process.torch_version if attempt.process else None
         return InputError(
-            f"The virtual GPU does not work on torch {setup.interpreter.torch_version} ({end.message}). Install "
+            f"The virtual GPU does not work on torch {version} ({end.message}). Install "
             "torch==2.13.0 in an environment of its own, and name that with --python. The CPU build will do."
         )
     if end.reason == "our-fault":
@@ -47,13 +51,25 @@ def find_failure(attempt: Attempt, setup: Setup) -> Exception | None:
     if end.reason == "script-ended" and end.message and not attempt.steps.ends:
         return _at(end.stack, f"The script ended without a step, after an error: {end.message}")
     if not any(type(entry) is Alloc for entry in attempt.entries):
-        if attempt.child.left_processes:
-            return NoVerdictError(_IN_THE_BACKGROUND)
-        return NoVerdictError(
-            "The script put nothing on the GPU, so there is nothing to judge. "
-            "If it chooses its device by an option or a setting, give it the one for CUDA."
-        )
+        return _explain_no_trace(attempt, setup)
     return None
+
+
+def _explain_no_trace(attempt: Attempt, setup: Setup) -> NoVerdictError:
+    child = attempt.child
+    if child.left_processes:
+        return NoVerdictError(_IN_THE_BACKGROUND)
+    if child.returncode and setup.job.is_python:
+        return explain_cut_short(attempt)
+    if child.returncode:
+        return NoVerdictError(
+            f"The command exited with status {child.returncode} before any Python in it had used the GPU. "
+            "Its own output says why."
+        )
+    return NoVerdictError(
+        f"The {'script' if setup.job.is_python else 'command'} put nothing on the GPU, so there is nothing to judge. "
+        "If it chooses its device by an option or a setting, give it the one for CUDA."
+    )
 
 
 def _describe_script_error(attempt: Attempt, end: End, world: World) -> str:
@@ -73,13 +89,13 @@ def _describe_script_error(attempt: Attempt, end: End, world: World) -> str:
     return message
 
 
-def _cut_short(attempt: Attempt) -> NoVerdictError:
+def explain_cut_short(attempt: Attempt) -> NoVerdictError:
     child, steps = attempt.child, len(attempt.steps.ends)
     if child.ending == "exited" and child.left_processes and not steps:
         return NoVerdictError(_IN_THE_BACKGROUND)
     return explain_cut(
         child,
-        f"after {steps} step{'s' * (steps != 1)}" if steps else "before its first step ended",
+        f"after {steps} step{'' if steps == 1 else 's'}" if steps else "before its first step ended",
         bad_access="Native code that reads a GPU tensor's memory does this, since a rehearsal has no such memory.",
     )
 

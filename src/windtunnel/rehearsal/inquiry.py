@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from windtunnel.analysis.cost.pricing import misplaced_prices
-from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.run import PARTIAL, RunReport
 from windtunnel.rehearsal.advising import add_advice
 from windtunnel.rehearsal.attempt import Output, Setup
 from windtunnel.rehearsal.compare.ranking import Comparison, add_comparison
 from windtunnel.rehearsal.fit.largest import Search, add_fit, find_largest_fit
 from windtunnel.rehearsal.policy import Policy, apply_policy
 from windtunnel.rehearsal.progress import Progress
-from windtunnel.rehearsal.rehearse import Rehearsed, observe, report_on
+from windtunnel.rehearsal.rehearse import Rehearsed, observe_so_far, report_on
 from windtunnel.rehearsal.trying import add_trial
 
 _log = logging.getLogger(__name__)
@@ -37,12 +37,14 @@ def conduct(inquiry: Inquiry, output: Output, progress: Progress) -> tuple[RunRe
         report = add_fit(report_on(rehearsed), searched.fit)
     else:
         progress.begin(f"on a virtual {inquiry.setup.gpu.id}", is_silent=output == "none")
-        rehearsed = observe(inquiry.setup, output, progress)
+        rehearsed = observe_so_far(inquiry.setup, output, progress)
         _log.debug("Working out memory, time and cost from the trace")
         report = report_on(rehearsed)
     _log.debug(
         "It needs %s bytes over %s steps (%s)", report.memory.needed_bytes, report.steps_observed, report.stopped_by
     )
+    if rehearsed.seen.is_partial and (report.stopped_by in PARTIAL or rehearsed.seen.child.ending == "interrupted"):
+        return apply_policy(report, inquiry.policy), rehearsed
     if inquiry.comparison:
         _log.debug("Comparing %s cards", len(inquiry.comparison.cards))
         report = add_comparison(report, rehearsed, inquiry.comparison, progress)

@@ -10,7 +10,19 @@ from rich.text import Text
 
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
-from windtunnel.core.results.run import Fit, Host, Memory, Plan, PlanReport, Ranks, RunReport, Time, TimeShare, Traffic
+from windtunnel.core.results.run import (
+    PARTIAL,
+    Fit,
+    Host,
+    Memory,
+    Plan,
+    PlanReport,
+    Ranks,
+    RunReport,
+    Time,
+    TimeShare,
+    Traffic,
+)
 from windtunnel.core.units.numbers import bytes_in_unit, format_bytes
 from windtunnel.render.advice import show_judgement, show_kernels, show_tried
 from windtunnel.render.cost import cost_rows, print_bill
@@ -233,6 +245,7 @@ def _describe_precision(plan: Plan) -> str:
 _TOP_FINDINGS, _TOP_HOLDERS, _BAR_WIDTH = 5, 3, 24
 _STEP_KINDS = {"optimizer": "optimizer step", "backward": "backward pass", "forward": "forward pass"}
 _DOUBTS = {
+    Code.PARTIAL: "the rehearsal was cut short",
     Code.MEMORY_GROWTH: "memory keeps growing",
     Code.EVALUATION_ACCUMULATES: "evaluation's results may fill it",
     Code.OPTIMIZER_NOT_REACHED: "training never began",
@@ -250,6 +263,9 @@ _STOPS = {
     "growth": "while memory kept growing",
     "budget": "without memory settling",
     "failure": "until the script could not go on",
+    "time-limit": "until the time limit",
+    "memory-limit": "until this machine's memory reached its limit",
+    "interrupt": "until Ctrl-C",
 }
 
 
@@ -308,7 +324,9 @@ def _summary(report: RunReport, *, detail: bool) -> Iterator[tuple[str, str | Te
     memory = report.memory
     margin = memory.capacity_bytes - memory.needed_bytes
     needs = f"{format_bytes(memory.needed_bytes)} of the card's {format_bytes(memory.capacity_bytes)}"
-    if report.stopped_by == "failure" or (report.stopped_by == "growth" and memory.fits is False):
+    if report.stopped_by in PARTIAL:
+        need = f"needs {needs} so far"
+    elif report.stopped_by == "failure" or (report.stopped_by == "growth" and memory.fits is False):
         need = f"needs over {needs}"
     else:
         need = f"needs {needs}: {format_bytes(abs(margin))} {'to spare' if margin >= 0 else 'too much'}"

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from windtunnel.core.errors import InputError
+from windtunnel.core.notebook import describe_line
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.results.fix import Fix
 from windtunnel.core.units.money import format_money
@@ -130,6 +131,8 @@ def place(file: str | None, line: int | None) -> str:
     if file is None:
         return ""
     shown = file.removeprefix(os.getcwd() + os.sep)
+    if line is not None and file.lower().endswith(".ipynb"):
+        return f"{shown}, {describe_line(file, line)}"
     return shown if line is None else f"{shown}:{line}"
 
 

@@ -1,11 +1,11 @@
-"""Starts the user's script in a guarded child, supervises it, and leaves nothing behind."""
+"""Starts any command in a sandbox, supervises it, and leaves nothing behind."""
 
-from windtunnel.runtime.child import ChildRun, run_child
-from windtunnel.runtime.endings import explain_cut
 from windtunnel.runtime.interpreter import Interpreter, choose_interpreter, find_interpreter
 from windtunnel.runtime.job import Job, make_job
+from windtunnel.runtime.sandbox import SandboxPolicy
+from windtunnel.runtime.session import ChildRun, explain_cut, run_child
 from windtunnel.runtime.streams import Output
-from windtunnel.runtime.supervise import Limits
+from windtunnel.runtime.watch import Limits
 
 __all__ = [
     "ChildRun",
@@ -13,6 +13,7 @@ __all__ = [
     "Job",
     "Limits",
     "Output",
+    "SandboxPolicy",
     "choose_interpreter",
     "explain_cut",
     "find_interpreter",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from windtunnel.core.units.numbers import format_bytes
-from windtunnel.runtime.notices import say
+from windtunnel.runtime.streams import say
 
 _HUB_FILE = re.compile(r"(.*/(?:models|datasets|spaces)--[^/]+)/(blobs|snapshots|refs)/(.+)")
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

@@ -11,6 +11,7 @@ import psutil
 
 _SHARE_OF_AVAILABLE = 0.8
 _EXACT_EVERY_SECONDS = 0.5
+_MAX_OVERSHOOT = 1.1
 # Mapped files are left out: the kernel drops their pages when it needs room, so a memory-mapped data set is no danger.
 _RESIDENT = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)", re.M)
 _PROPORTIONAL = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+)", re.M)
@@ -65,6 +66,10 @@ class MemoryMeter:
             self._exact_due = time.monotonic() + _EXACT_EVERY_SECONDS
         self.peak_bytes = max(self.peak_bytes, total)
         return total > self._limit_bytes
+
+    def is_far_over_limit(self, processes: Sequence[psutil.Process]) -> bool:
+        """Whether a process that is given a last moment uses it to go on filling the machine."""
+        return sum(map(_resident_bytes, processes)) - self._counted_twice_bytes > _MAX_OVERSHOOT * self._limit_bytes
 
 
 def _resident_bytes(process: psutil.Process) -> int:

@@ -1,4 +1,4 @@
-"""Which Python runs the script."""
+"""Which Python runs the job, and asking it a question."""
 
 import json
 import os
@@ -6,13 +6,16 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.run import Environment
+from windtunnel.runtime.job import MPI_PROGRAMS, SLURM_PROGRAMS, Job, python_of
 
 _OLDEST_PYTHON = "3.10"
 _ANSWER_SECONDS = 60
@@ -34,6 +37,10 @@ print("\\n{_MARK}" + json.dumps([sys.executable, "%d.%d.%d" % sys.version_info[:
 """
 
 
+class QueryError(Exception):
+    """Why a Python gave no answer."""
+
+
 @dataclass(frozen=True)
 class Interpreter:
     path: Path
@@ -48,6 +55,11 @@ class Interpreter:
             return Version(Version(self.torch_version.partition("+")[0]).base_version) >= Version(oldest)
         except InvalidVersion:
             return True
+
+    def search_path(self, path: str) -> str:
+        """A value of PATH as in the activated environment, so that a shell's `python` is this one."""
+        found = shutil.which("python", path=path) or shutil.which("python3", path=path)
+        return path if found and Path(found).parent == self.path.parent else f"{self.path.parent}{os.pathsep}{path}"
 
     def as_environment(self) -> Environment:
         """How a report names it."""
@@ -66,10 +78,12 @@ def choose_interpreter(explicit: Path | None) -> Interpreter:
     return _ask(_locate(explicit)) if explicit else _default()
 
 
-def find_interpreter(explicit: Path | None, *, oldest_torch: str) -> Interpreter:
-    """As `choose_interpreter`, where it can run a script: it is new enough, and has torch."""
+def find_interpreter(explicit: Path | None, job: Job | None = None, *, oldest_torch: str) -> Interpreter:
+    """As `choose_interpreter`, or the one that the job names, where it can run the job."""
     check_system()
-    interpreter = choose_interpreter(explicit)
+    interpreter, is_certain = choose_for_job(job, explicit) if job else (choose_interpreter(explicit), True)
+    if not is_certain:  # A shell script may activate another environment.
+        return interpreter
     if Version(interpreter.python_version) < Version(_OLDEST_PYTHON):
         raise InputError(
             f"{interpreter.path} is Python {interpreter.python_version}, and {_OLDEST_PYTHON} or newer is needed. "
@@ -83,6 +97,58 @@ def find_interpreter(explicit: Path | None, *, oldest_torch: str) -> Interpreter
             "or name your training environment with --python."
         )
     return interpreter
+
+
+def query(
+    python: Path,
+    words: Sequence[str],
+    *,
+    request: object = None,
+    variables: Mapping[str, str] = {},
+    seconds: float = _ANSWER_SECONDS,
+) -> Any:
+    """What `python WORDS` prints as JSON, after `windtunnel:` on a line of its own. It gets `request` as JSON input."""
+    try:
+        done = subprocess.run(
+            [python, *words],
+            input=json.dumps(request).encode(),
+            capture_output=True,
+            env={**os.environ, **variables},
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise QueryError(f"it gave no answer in {seconds:g} s") from None
+    except OSError as error:
+        raise QueryError(error.strerror) from None
+    try:
+        return json.loads(done.stdout.rpartition(_MARK.encode())[2].partition(b"\n")[0])
+    except ValueError:
+        raise QueryError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2]) from None
+
+
+def choose_for_job(job: Job, explicit: Path | None) -> tuple[Interpreter, bool]:
+    """The second is whether the job is sure to run in it."""
+    program = job.runner[0] if job.runner else "python"
+    if job.is_python:
+        is_particular = program not in ("python", "python3")
+        if is_particular and not explicit and not shutil.which(program):
+            raise InputError(f"There is no Python at {program}. Check its path from {os.getcwd()}.")
+        return choose_interpreter(explicit or (Path(program) if is_particular else None)), True
+    interpreter = choose_interpreter(explicit)
+    if program in (*SLURM_PROGRAMS, *MPI_PROGRAMS):
+        return interpreter, False
+    path = job.environment.get("PATH", os.environ.get("PATH", os.defpath))
+    if not (found := shutil.which(program, path=interpreter.search_path(path))):
+        raise InputError(
+            f"There is no script or program {program}, in {os.getcwd()} or on the PATH. "
+            "Check its name, or name the environment that has it with --python."
+        )
+    own = python_of(found)
+    is_installed = own is not None and Path(own).parent == Path(os.path.abspath(found)).parent
+    if own and is_installed and Path(own).parent != interpreter.path.parent:
+        interpreter = _ask(Path(own))
+    # A console script whose environment has no torch, such as `poetry` or `conda`, starts another Python.
+    return interpreter, is_installed and interpreter.torch_version is not None
 
 
 def _default() -> Interpreter:
@@ -109,10 +175,7 @@ def _locate(given: Path) -> Path:
 
 def _ask(path: Path) -> Interpreter:
     try:
-        output = subprocess.run(
-            [path, "-c", _QUESTION], stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_SECONDS
-        ).stdout.decode(errors="replace")
-        executable, python, torch = json.loads(output.rpartition(_MARK)[2].partition("\n")[0])
+        executable, python, torch = query(path, ["-c", _QUESTION])
         return Interpreter(Path(executable or path), python, torch)
-    except (OSError, ValueError, TypeError, subprocess.TimeoutExpired):
+    except (QueryError, ValueError, TypeError):
         raise InputError(f"{path} does not run as a Python interpreter. Name a working one with --python.") from None

@@ -1,17 +1,23 @@
-"""The scratch folder, and what the guard is told about the file system."""
+"""Making, furnishing and deleting the scratch folder. `core.scratch` names the files in it."""
 
+import compileall
 import contextlib
+import functools
+import json
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from windtunnel.core.errors import InputError
-from windtunnel.runtime.job import Job
+from windtunnel.core.scratch import Config, Scratch, is_python
+from windtunnel.runtime.job import python_of
 from windtunnel.runtime.signals import uninterrupted
 
-_LEAST_ROOM_BYTES = 1 << 16
+SITE = Path(__file__).parents[1] / "child" / "site"
+_MIN_ROOM_BYTES = 1 << 16
 # A socket's path ends at 103 bytes on macOS, and loader workers make theirs 34 below the script's TMPDIR, which is 16
 # below ours. macOS's own folder is longer than this.
 _LONGEST_PARENT = 53
@@ -44,7 +50,7 @@ def check_room(scratch: Path) -> None:
     """By writing, which also meets a quota. Whatever else failed on a full disk, this is the cause."""
     try:
         with tempfile.TemporaryFile(dir=scratch) as file:
-            file.write(os.urandom(_LEAST_ROOM_BYTES))
+            file.write(os.urandom(_MIN_ROOM_BYTES))
     except OSError as error:
         raise InputError(
             f"Cannot write to the scratch folder in {scratch.parent}: {error.strerror}. It takes all that the script "
@@ -62,30 +68,46 @@ def delete_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def resolve_allowed(paths: Sequence[Path]) -> list[str]:
-    resolved = [os.path.realpath(os.path.expanduser(path)) for path in paths]
-    for given, path in zip(paths, resolved, strict=True):
-        if not os.path.exists(path):
-            raise InputError(f"--allow-write {given} does not exist. Create it first, or allow the folder above it.")
-    return resolved
+def attach(
+    folder: Path, config: Config, words: Sequence[str], environment: Mapping[str, str], stand_ins: Iterable[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment, changed so that each Python in it takes up the task of `config`.
+
+    `stand_ins` names the programs that `child.shims` answers for.
+    """
+    if os.pathsep in str(folder):
+        raise InputError(f"{folder.parent} has a colon in its path, which PATH cannot hold. Set TMPDIR to one without.")
+    _compile_child()
+    scratch, path = Scratch(str(folder)), environment.get("PATH", os.defpath)
+    for made in (scratch.task, scratch.site, scratch.bin):
+        os.mkdir(made)
+    Path(scratch.config).write_text(json.dumps(config))
+    (folder / "python").symlink_to(sys.executable)
+    for name in ("sitecustomize.py", "bashenv"):
+        Path(scratch.site, name).symlink_to(SITE / name)
+    for name in {*stand_ins, *_python_programs(path)}:
+        Path(scratch.bin, name).symlink_to(SITE / "shim")
+    ours = {
+        "PATH": f"{scratch.bin}{os.pathsep}{path}",
+        "BASH_ENV": f"{scratch.site}/bashenv",
+        "WINDTUNNEL_BASH_ENV": environment.get("BASH_ENV", ""),
+    }
+    return scratch.attached(words, {**environment, **ours})
 
 
-def find_anchors(job: Job) -> list[str]:
-    """Folders where the script is likely to write: around it, at home, and wherever its arguments point."""
-    named = [word.rpartition("=")[2] for word in job.arguments]
-    paths = [".", "~", "/tmp", str(job.script or "."), os.environ.get("HF_HOME", "."), *named, *_links_here()]
-    return sorted({_nearest_folder(path) for path in paths})
+def _python_programs(path: str) -> Iterator[str]:
+    """Python and the console scripts beside it. `PYTHONPATH=. python train.py` would lose us, but for their shims."""
+    for folder in {
+        os.path.dirname(found) for name in ("python", "python3") if (found := shutil.which(name, path=path))
+    }:
+        is_system = folder in os.defpath.split(os.pathsep)  # Thousands of programs, and none that trains.
+        for name in os.listdir(folder):
+            if is_python(name) or (not is_system and python_of(os.path.join(folder, name))):
+                yield name
 
 
-def _links_here() -> list[str]:
-    """Such as `checkpoints -> /scratch/me`."""
-    with contextlib.suppress(OSError), os.scandir() as entries:
-        return [entry.name for entry in entries if entry.is_symlink() and entry.is_dir()]
-    return []
-
-
-def _nearest_folder(path: str) -> str:
-    path = os.path.realpath(os.path.expanduser(path))
-    while not os.path.isdir(path):
-        path = os.path.dirname(path)
-    return path
+@functools.cache
+def _compile_child() -> None:
+    """The sandbox keeps the child from storing our bytecode, and not every installer has."""
+    for package in () if sys.dont_write_bytecode else ("child", "core/trace", "core/allocator"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=2)

@@ -10,6 +10,13 @@ _THREAD = re.compile(r"^(?=(?:Current thread|Thread|Stack) .*most recent call fi
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _NOT_THE_USERS = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3")
+_CRASHES = {
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Aborted": "SIGABRT",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
 _OURS = f"{Path(__file__).parents[1]}/"
 
 
@@ -20,6 +27,12 @@ def read_stack(file: Path) -> Stack:
     if "Fatal Python error" in text:
         threads.sort(key=lambda thread: not thread.startswith("Current"))
     return max(map(_frames_of, threads), key=lambda stack: users_place(stack)[0] is not None, default=[])
+
+
+def read_crash(file: Path) -> str | None:
+    """The name of the signal that a Python crashed with."""
+    text = file.read_text(errors="replace") if file.exists() else ""
+    return next((name for words, name in _CRASHES.items() if f"Fatal Python error: {words}" in text), None)
 
 
 def users_place(stack: Stack) -> tuple[str | None, int | None]:

@@ -1,23 +1,29 @@
 """The standard streams that the script is lent, and putting them back as they were."""
 
 import contextlib
+import logging
 import os
-import subprocess
+import stat
 from collections.abc import Iterator
 from typing import Literal
 
-Output = Literal["stdout", "stderr", "none"]
-"""Where the script's standard output goes. With "none" its standard error is dropped too."""
+Output = Literal["stdout", "stderr", "none", "file"]
+"""Where the script's standard output goes. "none" and "file" take its standard error too."""
 
 _SHOW_CURSOR = b"\x1b[?25h"
 
 
-def streams_for(output: Output) -> tuple[int | None, int | None, int | None]:
-    """Standard input, output and error, as `subprocess` takes them."""
-    if output == "none":
-        # Nobody would see a question, so nobody is waited for.
-        return subprocess.DEVNULL if os.isatty(0) else None, subprocess.DEVNULL, subprocess.DEVNULL
-    return None, 2 if output == "stderr" else None, None
+def say(message: str) -> None:
+    """Tell the user, while the script runs. It is logged, which reaches standard error unless a caller objects."""
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
+    logging.getLogger("windtunnel").warning("windtunnel: %s", shown)
+
+
+def lends_input(output: Output) -> bool:
+    """Nobody is waited for who cannot see the question. Runs that are compared must all get the same input."""
+    if output == "file":
+        return stat.S_ISREG(os.fstat(0).st_mode)
+    return output != "none" or not os.isatty(0)
 
 
 @contextlib.contextmanager
@@ -26,13 +32,14 @@ def lent_streams(output: Output) -> Iterator[None]:
     import termios  # Late, since Windows has none and the light commands import this package.
 
     _fill_closed_streams()
+    is_shown = output in ("stdout", "stderr")
     with contextlib.ExitStack() as put_back:
-        if os.isatty(0) and output != "none" and _is_in_foreground(0):
+        if os.isatty(0) and is_shown and _is_in_foreground(0):
             put_back.callback(_set_modes, termios.tcgetattr(0))
         elif not os.isatty(0):
             with contextlib.suppress(OSError):  # A pipe cannot be rewound.
                 put_back.callback(os.lseek, 0, os.lseek(0, 0, os.SEEK_CUR), os.SEEK_SET)
-        if output != "none":
+        if is_shown:
             put_back.callback(_show_cursor)
         yield
 

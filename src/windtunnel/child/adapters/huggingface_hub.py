@@ -14,11 +14,10 @@ from types import ModuleType
 from typing import Any
 
 from ...core.trace.notes import Simplification
-from ..boot.order import ORDER_VARIABLE, read_order
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES
 from ..patches import Function, wrap
-from ..sandbox.overlay import is_under
+from ..sandbox.install import is_really_written
 from .checkpoints import read_header, small_records
 
 _ARCHIVES = (".bin", ".pt", ".pth", ".ckpt")
@@ -31,17 +30,16 @@ class _NoRangeError(Exception):
 
 
 def download_headers(gpu: VirtualGpu, module: ModuleType) -> None:
-    writable = read_order(os.environ[ORDER_VARIABLE])["writable"]
-    wrap(module, "_download_to_tmp_and_move", partial(_download, gpu, writable), required=False)
+    wrap(module, "_download_to_tmp_and_move", partial(_download, gpu), required=False)
     # That store trusts a file by its name and size, and leaves a link where the guard looks for a download to keep.
     wrap(module, "publish_blob_to_shared_store", lambda *args, **kwargs: False, required=False)
 
 
-def _download(gpu: VirtualGpu, writable: list[str], original: Function, *args: Any, **call: Any) -> None:
+def _download(gpu: VirtualGpu, original: Function, *args: Any, **call: Any) -> None:
     name, size_bytes, url = call.get("filename", ""), call.get("expected_size") or 0, call.get("url_to_download", "")
     is_checkpoint = name.endswith((".safetensors", *_ARCHIVES)) and size_bytes > LARGE_MODEL_BYTES
     # With --allow-write the file would be a real one, which a real run would load.
-    if not is_checkpoint or is_under(os.path.realpath(call["destination_path"]), writable):
+    if not is_checkpoint or is_really_written(os.path.realpath(call["destination_path"])):
         original(*args, **call)
         return
     remote = _RemoteFile(url, call["headers"], size_bytes)

@@ -2,13 +2,12 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from ..gpu.gpu import VirtualGpu
-from ..imports import when_imported
-from ..patches import replace, wrap
+from ..patches import replace
 
 
 class _Finished:
@@ -35,8 +34,3 @@ def install(gpu: VirtualGpu) -> None:
 
     for module in (torch.multiprocessing, importlib.import_module("torch.multiprocessing.spawn")):
         replace(module, "start_processes", run_own_rank)
-
-    def refuse_agent(*args: Any) -> NoReturn:
-        gpu.give_up("It starts torchrun's agent itself. Name the script that the agent runs, with --gpus.")
-
-    when_imported("torch.distributed.launcher.api", lambda module: wrap(module, "launch_agent", refuse_agent))

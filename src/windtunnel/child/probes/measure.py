@@ -8,30 +8,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ...core.scratch import Scratch
 from ...core.trace.shared import Frame, users_line
-from ..ending import Survived, describe, follow, print_traceback, stack_of
+from ..ending import Survived, begin_training, describe, follow, is_main_process, leave, stack_of, stop_command
 from ..imports import when_imported
 from ..patches import Function, wrap
-from ..script import leave
 
 _KINDS = ("forward", "backward", "optimizer")
 
 
-def main(settings: dict[str, Any], folder: Path, run_script: Callable[[], None]) -> None:
-    stopwatch = Stopwatch(settings, folder / "measured.json")
-    when_imported("torch", stopwatch.attach)
-    follow(run_script, stopwatch)
-
-
-def worker(settings: dict[str, Any], folder: Path) -> None:
-    """Only the script's first process is timed."""
+def start(settings: dict[str, Any], scratch: Scratch) -> None:
+    if os.environ.get("RANK", "0") == "0":  # The other ranks keep pace with it.
+        stopwatch = Stopwatch(settings, scratch)
+        when_imported("torch", stopwatch.attach)
+        follow(stopwatch)
 
 
 class Stopwatch:
     """Steps are counted as in a rehearsal. On a GPU each is marked by an event, so that nothing waits for us."""
 
-    def __init__(self, settings: dict[str, Any], file: Path) -> None:
-        self._settings, self._file, self._pid = settings, file, os.getpid()
+    def __init__(self, settings: dict[str, Any], scratch: Scratch) -> None:
+        self._settings, self._scratch, self._pid = settings, scratch, os.getpid()
+        self._file = Path(scratch.task, f"{time.time():.6f}-{self._pid}.measured")
         self._torch: Any = None
         self._kind = "forward"
         self._owner: Callable[[], object] = lambda: None
@@ -54,33 +52,40 @@ class Stopwatch:
         self._call_module = torch.nn.Module._call_impl
         wrap(torch.nn.Module, "_call_impl", self._forward)
 
-    def has_begun(self) -> bool:
-        return bool(self._marks)
-
-    def succeed(self, survived: Survived | None = None) -> NoReturn:
-        if survived and not self._marks:
-            self._finish_without_figures(
-                f"The script ended without a step, after an error: {survived.message}", survived.stack
+    def succeed(self, survived: Survived | None = None) -> None:
+        """The command goes on to a process that takes more steps, if it has one."""
+        if not self._marks:
+            if survived:
+                self._write_failure(
+                    f"The script ended without a step, after an error: {survived.message}", survived.stack
+                )
+        elif self._torch.backends.mps.is_available() and self._torch.mps.current_allocated_memory():
+            self._write_failure(
+                "Cannot measure this. It uses Apple's GPU, and only CUDA devices and the CPU can be timed."
             )
-        if self._torch and self._torch.backends.mps.is_available() and self._torch.mps.current_allocated_memory():
-            self.give_up("It uses Apple's GPU, and only CUDA devices and the CPU can be timed.")
-        self._finish(self._figures or self._read())
+        else:
+            self._write(self._figures or self._read())
 
-    def fail(self, error: BaseException) -> NoReturn:
-        print_traceback(error)
+    def fail(self, error: BaseException) -> None:
         if self._figures:  # In the step that only counts FLOPs, which takes more memory.
-            self._finish(self._figures)
-        self._finish_without_figures(f"The script failed: {describe(error)}", stack_of(error))
+            self._finish()
+        self._write_failure(f"The script failed: {describe(error)}", stack_of(error))
+        if self._marks or is_main_process():
+            stop_command(self._scratch)
 
-    def give_up(self, reason: str) -> NoReturn:
-        self._finish({"failure": (f"Cannot measure this. {reason}", None, None)})
+    def _finish(self) -> NoReturn:
+        """Inference may come before the training, in a process of its own."""
+        self.succeed()
+        if self._kind == "forward":
+            leave(self._scratch)
+        stop_command(self._scratch)
 
-    def _finish_without_figures(self, message: str, stack: Frame | None) -> NoReturn:
-        self._finish({"failure": (message, *users_line(stack))})
+    def _write_failure(self, message: str, stack: Frame | None = None) -> None:
+        self._write({"failure": (message, *users_line(stack))})
 
-    def _finish(self, figures: dict[str, Any]) -> NoReturn:
-        self._file.write_text(json.dumps(figures))
-        leave()
+    def _write(self, figures: dict[str, Any]) -> None:
+        if os.getpid() == self._pid:
+            self._file.write_text(json.dumps(figures))
 
     def _count_by(self, kind: str) -> None:
         if _KINDS.index(kind) > _KINDS.index(self._kind):
@@ -139,7 +144,9 @@ class Stopwatch:
             return
         if self._counter:
             self._figures["flops_per_step"] = self._counter.get_total_flops()
-            self.succeed()
+            self._finish()
+        if not self._marks:
+            begin_training(self._scratch)
         self._marks.append(self._mark())
         if len(self._marks) >= self._settings["steps"]:
             self._stop_timing()
@@ -147,11 +154,11 @@ class Stopwatch:
     def _stop_timing(self) -> None:
         """FLOPs are counted in one more step, since counting slows it."""
         if not (self._settings["count_flops"] and self._is_on_gpu()):
-            self.succeed()
+            self._finish()
         from torch.utils.flop_counter import FlopCounterMode
 
         self._figures = self._read()
-        self._file.write_text(json.dumps(self._figures))
+        self._write(self._figures)
         self._counter = FlopCounterMode(display=False).__enter__()
 
     def _is_on_gpu(self) -> bool:

@@ -1,4 +1,4 @@
-"""Puts the guard in force in this Python process. The keeper has already done the kernel's part."""
+"""Puts the sandbox in force in this Python process. The supervisor has already done the kernel's part."""
 
 import json
 import os
@@ -7,13 +7,13 @@ import warnings
 from functools import partial
 from typing import Any
 
-from ..boot.order import Order, in_scratch
 from ..imports import when_imported
 from ..patches import Function, wrap
+from .confine import SandboxConfig
 from .journal import Journal
 from .layer import Layer
 from .native import redirect_native_code
-from .overlay import SYSTEM_FOLDERS
+from .overlay import SYSTEM_FOLDERS, is_under
 from .redirect import Redirector
 from .uploads import switch_off_uploads
 
@@ -22,29 +22,38 @@ _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _REMOTE_CACHES = ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE")
 
 
-def install_guard(order: Order) -> None:
-    with open(in_scratch(order, "guard.json"), encoding="utf-8") as file:
+_writable: list[str] = []
+
+
+def is_really_written(path: str) -> bool:
+    """Whether a write to this resolved path outlasts the rehearsal, or lies in its scratch folder."""
+    return is_under(path, _writable)
+
+
+def install_sandbox(config: SandboxConfig) -> None:
+    _writable.extend(config["writable"])
+    with open(os.path.join(config["scratch"], "guard.json"), encoding="utf-8") as file:
         state = json.load(file)
-    layer = Layer(order["layer"], [*SYSTEM_FOLDERS, *order["writable"], *state["overlaid"]])
+    layer = Layer(config["layer"], [*SYSTEM_FOLDERS, *config["writable"], *state["overlaid"]])
     redirector = Redirector(layer)
     redirector.install()
     redirect_native_code(redirector)
     # Python's importer writes past `os`, and nothing else would stop it.
     sys.dont_write_bytecode |= not state["landlock"]
-    _move_compiler_caches(order, layer)
-    journal = Journal(in_scratch(order, "journal"))
-    switch_off_uploads(journal, in_scratch(order, "mlflow"))
+    _move_compiler_caches(config, layer)
+    journal = Journal(os.path.join(config["scratch"], "journal"))
+    switch_off_uploads(journal, os.path.join(config["scratch"], "mlflow"))
     when_imported("torch.hub", lambda hub: wrap(hub, "download_url_to_file", partial(_note_download, journal)))
     # We end the script before it can release its semaphores, which is no fault of its own.
     warnings.filterwarnings("ignore", "resource_tracker: There appear to be")
 
 
-def _move_compiler_caches(order: Order, layer: Layer) -> None:
-    os.environ.update({name: in_scratch(order, name.lower()) for name in _COMPILER_CACHES})
+def _move_compiler_caches(config: SandboxConfig, layer: Layer) -> None:
+    os.environ.update({name: os.path.join(config["scratch"], name.lower()) for name in _COMPILER_CACHES})
     os.environ.update(dict.fromkeys(_REMOTE_CACHES, "0"))
     # Under an overlay the extensions that are already built can be used, which saves minutes.
     if not layer.is_direct(os.path.realpath(os.path.expanduser(os.environ.get("TORCH_EXTENSIONS_DIR", "~/.cache")))):
-        os.environ["TORCH_EXTENSIONS_DIR"] = in_scratch(order, "torch_extensions")
+        os.environ["TORCH_EXTENSIONS_DIR"] = os.path.join(config["scratch"], "torch_extensions")
 
 
 def _note_download(journal: Journal, original: Function, url: str, dst: str, *args: Any, **options: Any) -> None:

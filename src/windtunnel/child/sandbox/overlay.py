@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable
 
-from ..boot.order import Order, in_scratch
 from . import kernel
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
@@ -12,17 +11,17 @@ _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
 SYSTEM_FOLDERS = ("/dev", "/proc", "/sys")
 
 
-def mount_over(order: Order) -> list[str]:
+def mount_over(anchors: list[str], writable: list[str], layer: str, scratch: str) -> list[str]:
     """Cover the folders where the script is likely to write, and return them. Raises OSError where none can be."""
     privileged = _enter_namespace()
     working_folder = os.getcwd()
-    real = {path: os.open(path, os.O_PATH) for path in order["writable"]}
+    real = {path: os.open(path, os.O_PATH) for path in writable}
     mounts = _mount_points()
-    anchors = [path for path in order["anchors"] if not is_under(path, [*SYSTEM_FOLDERS, *real])]
+    anchors = [path for path in anchors if not is_under(path, [*SYSTEM_FOLDERS, *real])]
     roots = {root for anchor in anchors if (root := _widest_root(anchor, mounts, privileged))}
     # All are opened first, since the first mount may cover the scratch folder.
     layers = {
-        root: _open_layers(root, order, number)
+        root: _open_layers(root, f"{layer}/files{root}", f"{scratch}/overlay/{number}")
         for number, root in enumerate(sorted(roots))
         if not is_under(root, roots - {root})
     }
@@ -75,9 +74,8 @@ def _widest_root(anchor: str, mounts: list[str], privileged: bool) -> str | None
     return root
 
 
-def _open_layers(root: str, order: Order, number: int) -> str:
+def _open_layers(root: str, upper: str, work: str) -> str:
     """Mount options that name the layers by descriptor, since a path may hold commas and colons."""
-    upper, work = f"{order['layer']}/files{root}", in_scratch(order, f"overlay/{number}")
     for folder in (upper, work):
         os.makedirs(folder, exist_ok=True)
     os.chmod(upper, os.stat(root).st_mode)

@@ -2,11 +2,9 @@
 
 import contextlib
 import re
-import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -15,7 +13,7 @@ from ...core.trace.entries import EndReason, StepEnds, StepKind
 from ...core.trace.notes import KernelLimit, LaterStage, NotReached
 from ..fastforward.skipping import Skipper
 from ..fastforward.stages import find_stages
-from ..frames import is_users
+from ..frames import users_sources
 from ..gpu.gpu import VirtualGpu
 from .modules import Modules
 from .stopping import MOST_STEPS, Sample, reason_to_stop
@@ -26,8 +24,8 @@ _LAUNCHES_BEFORE_A_BACKWARD = 200_000
 # The parent holds the whole trace, at about 1 kB a kernel.
 _MOST_LAUNCHES = 3_000_000
 _ERRORS_WITHOUT_A_STEP = 64
-_SPEAKS_OF_TRAINING = re.compile(rb"\.backward\(|\.fit\(|\.train\(\)|\boptim(\.|izer)|Trainer|autograd\.grad")
-_SPEAKS_OF_AN_OPTIMIZER = re.compile(rb"\boptim\.[A-Z]|\b(Adam\w*|SGD)\(")
+_SPEAKS_OF_TRAINING = re.compile(r"\.backward\(|\.fit\(|\.train\(\)|\boptim(\.|izer)|Trainer|autograd\.grad")
+_SPEAKS_OF_AN_OPTIMIZER = re.compile(r"\boptim\.[A-Z]|\b(Adam\w*|SGD)\(")
 
 
 class StepFinder:
@@ -48,7 +46,7 @@ class StepFinder:
         self._samples: dict[tuple[StepKind, int], list[Sample]] = defaultdict(list)
         self._owners: dict[int, int] = {}
         self._errors_at_last_step = 0
-        self._is_spoken_of: dict[re.Pattern[bytes], bool] = {}
+        self._is_spoken_of: dict[re.Pattern[str], bool] = {}
         gpu.memory.after_error = self._stop_if_stuck
         gpu.now_and_then = self._stop_if_no_step_comes
 
@@ -139,10 +137,10 @@ class StepFinder:
         if self.gpu.memory.errors_raised - self._errors_at_last_step >= _ERRORS_WITHOUT_A_STEP:
             self._stop("out-of-memory")
 
-    def _waits_for_training(self, words: re.Pattern[bytes]) -> bool:
+    def _waits_for_training(self, words: re.Pattern[str]) -> bool:
         """An evaluation or a warm-up often comes first, and must not be taken for the whole job."""
         if words not in self._is_spoken_of:
-            self._is_spoken_of[words] = any(_speaks_of(words, each) for each in list(sys.modules.values()))
+            self._is_spoken_of[words] = _speaks_of(words)
         if self._is_spoken_of[words] and self._wanted != "all" and self.gpu.launches > _LAUNCHES_BEFORE_A_BACKWARD:
             self.gpu.note(NotReached("training"))
             self._stop("budget")
@@ -157,10 +155,5 @@ class StepFinder:
         return self.gpu.launches <= _LAUNCHES_BEFORE_A_BACKWARD
 
 
-def _speaks_of(words: re.Pattern[bytes], module: object) -> bool:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    is_main = module is sys.modules["__main__"]
-    if isinstance(file, str) and file.endswith(".py") and (is_main or (Path(file).is_absolute() and is_users(file))):
-        with contextlib.suppress(OSError):
-            return bool(words.search(Path(file).read_bytes()))
-    return False
+def _speaks_of(words: re.Pattern[str]) -> bool:
+    return any(words.search("".join(lines)) for _, lines in users_sources())

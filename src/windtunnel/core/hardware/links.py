@@ -10,7 +10,6 @@ from windtunnel.core.hardware.gpu import Gpu
 from windtunnel.core.tables import Row, read_table
 from windtunnel.core.units.numbers import parse_number
 
-USUAL_GPUS_PER_NODE = 8
 _ALIASES = {
     "nvswitch": "nvlink", "edr": "ib-edr", "hdr": "ib-hdr", "ndr": "ib-ndr", "tcp": "ethernet",
     "infiniband-edr": "ib-edr", "infiniband-hdr": "ib-hdr", "infiniband-ndr": "ib-ndr",

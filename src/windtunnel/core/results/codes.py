@@ -208,6 +208,11 @@ class Code:
         "module-not-reached", "In inference, a module with weights on the GPU was never called"
     )
     MEMORY_UNSETTLED = _VERDICT("memory-unsettled", "The peak was still rising when the rehearsal stopped")
+    PARTIAL = _VERDICT("partial", "A limit or Ctrl-C ended the rehearsal, and the figures are those so far")
+    OTHER_PROCESSES = _VERDICT("other-processes", "The command uses the GPU in more processes than the one reported")
+    REST_NOT_REHEARSED = _VERDICT(
+        "rest-not-rehearsed", "What follows the training in the command failed or was not run"
+    )
     STAGE_NOT_REACHED = _VERDICT(
         "stage-not-reached", "The script seems to begin another stage later, which the figures may leave out"
     )

@@ -228,7 +228,11 @@ def comparison_status(candidates: Sequence[Candidate]) -> Status:
     return Status.NO_VERDICT if is_open else Status.BAD
 
 
-StoppedBy = Literal["steady", "steps", "script-ended", "growth", "budget", "failure"]
+StoppedBy = Literal[
+    "steady", "steps", "script-ended", "growth", "budget", "failure", "time-limit", "memory-limit", "interrupt"
+]
+PARTIAL = ("time-limit", "memory-limit", "interrupt")
+"""The stops after which the figures are only those so far."""
 
 
 class Moment(msgspec.Struct, frozen=True, kw_only=True):
@@ -357,6 +361,8 @@ class RunReport(Report, frozen=True, kw_only=True):
     def status(self) -> Status:
         if self.failed_on and self.memory.fits is not None:
             return Status.BAD
+        if self.stopped_by == "interrupt":
+            return Status.INTERRUPTED
         if self.compare:
             return comparison_status(self.compare)
         if self.memory.fits and not self.cost.meets_limits:

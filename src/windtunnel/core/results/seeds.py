@@ -111,6 +111,10 @@ class SavedStudy(msgspec.Struct, frozen=True, kw_only=True):
     module: str | None
     arguments: list[str]
     """With `{seed}` and `{dir}` still in them."""
+    runner: list[str] = []
+    """What runs the script, such as `bash`, or the program where there is no script. Empty is Python."""
+    variables: list[str] = []
+    """Each is NAME=VALUE."""
     seeding: Seeding
     python: str
     torch_version: str | None

@@ -17,8 +17,32 @@ CollectiveKind = Literal[
 ]  # fmt: skip
 EndReason = Literal[
     "script-ended", "steady", "steps", "growth", "budget", "out-of-memory",
-    "failed", "unrehearsable", "unsupported-torch", "our-fault",
+    "failed", "unrehearsable", "bad-input", "unsupported-torch", "our-fault",
 ]  # fmt: skip
+
+
+class Process(NamedTuple):
+    """The first entry: whose trace it is. It is written as the process first uses the GPU, or fails without."""
+
+    pid: int
+    command: list[str]
+    started: float
+    """By the system's clock, as is `opened`."""
+    opened: float
+    is_main: bool
+    """Whether it is the command itself, and not something that this has started."""
+    python: str
+    python_version: str
+    torch_version: str | None
+    rank: int
+    gpus: int
+    gpus_per_node: int
+    is_launched: bool
+    device: str
+    """As CUDA_VISIBLE_DEVICES names it."""
+    is_in_slurm: bool = False
+    allocation_seconds: int | None = None
+    """The time that its Slurm job asks for."""
 
 
 class Launch(NamedTuple):
@@ -167,7 +191,8 @@ class End(NamedTuple):
 
 
 Entry = (
-    Launch
+    Process
+    | Launch
     | Alloc
     | Free
     | Tag

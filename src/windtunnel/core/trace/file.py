@@ -13,28 +13,33 @@ from typing import Any, get_args
 from .entries import Entry
 from .shared import SHARED
 
-FILE_NAME = "trace.jsonl"
-OTHER_PROCESS_FILE_NAME = "other-process"
-"""Made beside the trace, holding `LINE:FILE`, when a second process uses the GPU."""
 _HEADER = b'{"windtunnel_trace": 1}\n'
 _BATCH_ENTRIES = 4096
+# A process that never uses the GPU may still fetch batches for hours.
+_MAX_HELD_ENTRIES = 1_000_000
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*get_args(Entry), *SHARED)}
 
 
 class TraceWriter:
-    """Appends entries to a file. Without a path, and in a forked process, it drops them.
+    """Appends one process's entries to a file. Until that is opened it holds them, and in a fork it then drops them.
 
     It holds no descriptor, since the script may close that and be given its number for a file of its own.
     """
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None = None) -> None:
         self._pending: list[Entry] = []
         self._numbers: dict[object, dict[str, int]] = {}
         self._lock = threading.RLock()
-        self._pid = os.getpid()
-        self._path = path
+        self._is_flushing = False
+        self._pid: int | None = None
+        self._path: Path | None = None
         if path:
-            path.write_bytes(_HEADER)
+            self.open(path)
+
+    def open(self, path: Path, *first: Entry) -> None:
+        path.write_bytes(_HEADER)
+        self._pid, self._path = os.getpid(), path
+        self._pending[:0] = first
 
     def add(self, entry: Entry) -> None:
         self._pending.append(entry)
@@ -43,18 +48,22 @@ class TraceWriter:
 
     def flush(self) -> None:
         if self._pid != os.getpid():
-            self._pending.clear()
+            del self._pending[0 if self._pid else _MAX_HELD_ENTRIES :]
             return
         with self._lock:
+            if self._is_flushing:  # A signal's handler has come in between.
+                return
+            self._is_flushing = True
             batch = [(type(entry).__name__, entry) for entry in self._pending[:]]
             del self._pending[: len(batch)]
             # After a write that failed there is no other: a trace with a hole would pass for a whole one.
             path, self._path = self._path, None
             if path:
                 line = json.dumps(batch, default=self._encode, separators=(",", ":"), check_circular=False)
-                with BufferedWriter(FileIO(path, "a")) as file:  # Past `open`, which the guard and the script patch.
+                with BufferedWriter(FileIO(path, "a")) as file:  # Past `open`, which the sandbox and the script patch.
                     file.write(line.encode() + b"\n")
                 self._path = path
+            self._is_flushing = False
 
     def _encode(self, shared: object) -> object:
         if known := self._numbers.get(shared):

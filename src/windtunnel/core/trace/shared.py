@@ -1,12 +1,17 @@
 """What many entries of a trace refer to. Each is written once, and compared by identity."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Any, Literal
 
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
+
+_PACKAGE = re.compile(r".*/(?:site|dist)-packages/(\w+)")
+# These stand outside a framework in a stack, as its parser, its shell or the owner of a thread.
+_CALLERS_ONLY = {"torch", "IPython", "ipykernel", "click", "typer", "fire", "hydra", "jsonargparse", "absl", "tyro"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +31,20 @@ class Frame:
             frame = frame.caller
 
     def users(self) -> "Frame":
-        """The innermost frame in the user's own code, else the outermost of all."""
+        """The innermost frame in the user's own code. Where all is installed, in the framework that was started."""
         frames = list(self.outwards())
-        return next((frame for frame in frames if frame.is_users), frames[-1])
+        if own := next((frame for frame in frames if frame.is_users), None):
+            return own
+        return frames[framework_position([frame.file for frame in frames])]
+
+
+def framework_position(files: Sequence[str]) -> int:
+    """In a stack of installed code, innermost first, the innermost frame of the outermost package."""
+    packages = [match[1] if (match := _PACKAGE.search(file)) else None for file in files]
+    outermost = [each for each in reversed(packages) if each and each not in _CALLERS_ONLY] or [*filter(None, packages)]
+    if outermost:
+        return packages.index(outermost[0])
+    return next((position for position, file in enumerate(files) if not file.startswith("<")), 0)
 
 
 def users_line(stack: Frame | None) -> tuple[str | None, int | None]:

@@ -28,7 +28,7 @@ def check(request: Request, tell: Callable[[str], None], read_metric: MetricRead
     if request.save:
         check_destination(request.save)
     study = find_study(request)
-    interpreter = find_interpreter(request.python, oldest_torch=_OLDEST_TORCH)
+    interpreter = find_interpreter(request.python, request.job, oldest_torch=_OLDEST_TORCH)
     with interruptible(), workspace() as folder:
         runner = Runner(request, interpreter, folder, tell)
         base = RECIPE if request.deterministic else Conditions()

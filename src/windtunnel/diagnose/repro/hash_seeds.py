@@ -1,17 +1,21 @@
 """The hash seed of each run. Chosen, not left to chance, so that runs that differed once differ in each experiment."""
 
-import json
+import contextlib
 import os
-import subprocess
 from pathlib import Path
+
+from windtunnel.runtime.interpreter import QueryError, query
 
 FIRST = 1
 _CANDIDATES = range(1000, 1016)
 _MOST_SETS = 200
 # Two strings that collide keep the order in which they came, and we do not know that one. So both must move.
 _COUNT_MOVED = """
-import json, sys
-print(sum(all(next(iter(set(way))) != order[0] for way in (order, order[::-1])) for order in json.load(sys.stdin)))
+import sys
+del sys.path[0]
+import json
+moved = [all(next(iter(set(way))) != order[0] for way in (order, order[::-1])) for order in json.load(sys.stdin)]
+print("windtunnel:", sum(moved))
 """
 
 
@@ -23,14 +27,10 @@ def seed_that_reorders(orders: list[list[str]], python: Path) -> int:
     """One under which the most of these sets start with another string. Two labels stay as they are under half."""
     orders, moved = orders[:_MOST_SETS], {}
     for seed in _CANDIDATES if orders else ():
-        said = subprocess.run(
-            [python, "-S", "-c", _COUNT_MOVED],
-            input=json.dumps(orders).encode(),
-            env={**os.environ, "PYTHONHASHSEED": str(seed), "PYTHONPATH": ""},
-            cwd="/",
-            capture_output=True,
-        ).stdout.strip()
-        moved[seed] = int(said) if said.isdigit() else 0
+        variables = {"PYTHONHASHSEED": str(seed), "PYTHONPATH": ""}
+        moved[seed] = 0
+        with contextlib.suppress(QueryError):
+            moved[seed] = query(python, ["-S", "-c", _COUNT_MOVED], request=orders, variables=variables)
         if moved[seed] == len(orders):
             break
     return max(moved, key=moved.__getitem__, default=_CANDIDATES[0])

@@ -13,7 +13,7 @@ from windtunnel.diagnose.repro.experiments import Trial
 from windtunnel.diagnose.repro.parting import describe, find_parting
 from windtunnel.diagnose.repro.records import Run
 from windtunnel.diagnose.repro.runner import Conditions, Runner
-from windtunnel.runtime.aftermath import written_paths
+from windtunnel.runtime.sandbox import written_paths
 
 _FIX = "if args.resume: ...  # load only when asked, or give each run its own folder"
 _TELLING = {"read": 0, "look": 1, "list": 2}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from windtunnel.core.results.guard import GuardReport
 from windtunnel.core.results.repro import StepKind
+from windtunnel.runtime.session import OUTPUT_FILE_NAME
 
 LEARNED = 1
 PARTIAL = 2
@@ -71,7 +72,7 @@ class Run:
 
     @property
     def output(self) -> Path:
-        return self.folder / "output"
+        return self.folder / OUTPUT_FILE_NAME
 
     @property
     def was_cut(self) -> bool:

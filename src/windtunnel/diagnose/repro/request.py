@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from windtunnel.core.errors import InputError
-from windtunnel.runtime import Job, Limits
+from windtunnel.runtime import Job, Limits, SandboxPolicy
 
 AUTO_STEPS = 2000
 AUTO_SECONDS = 60
@@ -32,7 +32,7 @@ class Request:
     tolerance: float | None = None
     study: Path | None = None
     limits: Limits = Limits()  # noqa: RUF009
-    allow_write: tuple[Path, ...] = ()
+    sandbox: SandboxPolicy = SandboxPolicy()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if not 2 <= self.runs <= _MOST_RUNS:

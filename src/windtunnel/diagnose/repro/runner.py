@@ -25,6 +25,7 @@ from windtunnel.runtime.stack import users_place
 
 CUBLAS_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 _FIRST_TORCH_WITHOUT_WORKSPACE_CHECK = (2, 10)
+_GOOD_ENDINGS = ("exited", "left-waiting", "rest-skipped")
 _SHOWN_OUTPUT_BYTES = 1 << 14
 _SHOWN_CHARACTERS = 300
 _SHOWN_LINES, _SHOWN_LINES_OF_FAILURE = 5, 20
@@ -92,7 +93,9 @@ class Runner:
         run = Run(folder, child.guard, child.seconds, luck)
         weakref.finalize(run, delete_folder, folder)
         # Once the ranks have been stopped, it is no fault of their launcher's if it misses their results.
-        has_failed = child.ending != "exited" or (child.returncode != 0 and not run.was_cut)
+        has_failed = child.ending not in _GOOD_ENDINGS or (
+            child.returncode != 0 and child.ending == "exited" and not run.was_cut
+        )
         if self.count == 1 or (has_failed and not conditions.is_experiment):
             self._show_output(run, _SHOWN_LINES_OF_FAILURE if has_failed else _SHOWN_LINES)
         if has_failed:
@@ -112,8 +115,8 @@ class Runner:
             "probes.repro",
             self._settings(conditions),
             limits=self._limits(conditions),
-            allow_write=self.request.allow_write,
-            output="none",
+            sandbox=self.request.sandbox,
+            output="file",
             environment=self._environment(conditions),
             layer=conditions.layer,
         ) as child:
@@ -132,7 +135,6 @@ class Runner:
             "spared": list(conditions.spared),
             "steps": horizon.steps,
             "seconds": horizon.seconds,
-            "module": self.request.job.module,
             "epoch_seconds": self._epoch_seconds,
             "hash_seed_is_fixed": hash_seeds.user_fixed_hash_seed() or Pin("strings") in conditions.pins,
         }
@@ -170,7 +172,7 @@ def needs_cublas_workspace(interpreter: Interpreter) -> bool:
 
 
 def _failure(child: ChildRun, run: Run) -> NoVerdictError:
-    if child.ending in ("memory-limit", "crashed"):
+    if child.ending in ("memory-limit", "crashed", "escaped"):
         return explain_cut(child, f"after {len(run.steps())} of its steps")
     file, line = users_place(child.stack)
     what, advice = f"exited with status {child.returncode}", "It must run to be compared"

@@ -33,14 +33,22 @@ def _is_of(study: SavedStudy, request: Request) -> bool:
     job = request.job
     if study.module != job.module or os.path.abspath(study.script or "") != os.path.abspath(job.script or ""):
         return False
+    if study.runner != job.shared_runner or [*filter(_is_fixed, study.variables)] != [
+        *filter(_is_fixed, job.variables)
+    ]:
+        return False
     # A word with a placeholder stands for any value, and it may be left out together with its option.
-    free = {at for at, word in enumerate(study.arguments) if "{seed}" in word or "{dir}" in word}
+    free = {at for at, word in enumerate(study.arguments) if not _is_fixed(word)}
     options = {
         at - 1 for at in free if at and study.arguments[at - 1].startswith("-") and study.arguments[at][0] != "-"
     }
     if len(study.arguments) == len(job.arguments):
         return all(at in free or word == job.arguments[at] for at, word in enumerate(study.arguments))
     return tuple(word for at, word in enumerate(study.arguments) if at not in free | options) == job.arguments
+
+
+def _is_fixed(word: str) -> bool:
+    return "{seed}" not in word and "{dir}" not in word
 
 
 def compare_spreads(found: tuple[Path, SavedStudy], runs: Sequence[Run], read: MetricReader) -> SeedSpread | Finding:

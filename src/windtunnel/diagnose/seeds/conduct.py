@@ -15,6 +15,7 @@ from windtunnel.diagnose.seeds.orders import Run, make_order, plan_runs
 from windtunnel.diagnose.seeds.outcome import Outcome, read_outcome
 from windtunnel.diagnose.seeds.records import Order
 from windtunnel.diagnose.seeds.request import Request
+from windtunnel.runtime import Interpreter
 
 Tell = Callable[[str], None]
 """Takes a line of progress."""
@@ -23,7 +24,7 @@ _RUNS_TO_DOUBT_THE_METRIC = 2
 
 
 class Conductor:
-    def __init__(self, request: Request, study: Path, python: Path, tell: Tell) -> None:
+    def __init__(self, request: Request, study: Path, python: Interpreter, tell: Tell) -> None:
         self._request, self._study, self._python, self._tell = request, study, python, tell
         self._runs = plan_runs(request, study)
         self._outcomes: dict[Run, Outcome] = {}

@@ -5,26 +5,22 @@ it was told to stop gets no ending, whatever its exit status: Lightning, for one
 """
 
 import contextlib
-import ctypes
 import math
 import os
 import select
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import IO
 
+from windtunnel.core.scratch import Config
 from windtunnel.diagnose.seeds.metric_files import MetricFiles
 from windtunnel.diagnose.seeds.records import Ending, Order, RunFolder
+from windtunnel.runtime.job import SLURM_PROGRAMS
+from windtunnel.runtime.scratch import attach, scratch_folder
+from windtunnel.runtime.supervisor import Launch, Supervisor, supervise
 
 GRACE_SECONDS = 5
-_LONGEST_POLL_SECONDS = 0.2
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
-_COULD_NOT_START = 127
 
 
 class _Watch:
@@ -37,15 +33,13 @@ class _Watch:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: setattr(self, "must_stop", True))
 
-    def until(self, is_done: Callable[[], bool], seconds: float) -> bool:
-        """Whether it was done in time."""
-        pause, deadline = 0.002, time.monotonic() + seconds
-        while not is_done():
-            if self.must_stop or time.monotonic() > deadline:
-                return False
-            if select.select(self._lifelines, [], [], pause)[0]:
-                self.must_stop = True
-            pause = min(pause * 1.1, _LONGEST_POLL_SECONDS)
+    def until_end(self, supervisor: Supervisor, seconds: float) -> bool:
+        """Whether the command ended in time."""
+        deadline = time.monotonic() + seconds
+        while not supervisor.has_ended():
+            self.must_stop |= bool(select.select(self._lifelines, [], [], 0)[0])
+            if self.must_stop or (time.monotonic() > deadline and not supervisor.has_command_ended):
+                return supervisor.has_command_ended
             with contextlib.suppress(OSError):  # `logging` drops the lines that it cannot write, and goes on.
                 room = os.statvfs(self._folder)
                 self.disk_was_full |= room.f_blocks > 0 and room.f_bavail == 0
@@ -59,7 +53,7 @@ def keep(path: str, lifeline: int | None = None) -> None:
     assert order is not None
     watch, metric_files = _Watch(folder.path, lifeline), MetricFiles(order.metric_file)
     with folder.log.open("ab", buffering=0) as log:
-        if (ending := _run(order, log, watch)) is None:
+        if (ending := _run(order, folder.log, watch)) is None:
             return
         try:
             begun_anew = {note.name for note in folder.notes() if note.kind == "write"}
@@ -71,77 +65,41 @@ def keep(path: str, lifeline: int | None = None) -> None:
     folder.end(ending)
 
 
-def _run(order: Order, log: IO[bytes], watch: _Watch) -> Ending | None:
+def _run(order: Order, log: Path, watch: _Watch) -> Ending | None:
     """None if the script was told to stop. No process of it is left either way."""
-    started, clock = time.time(), time.monotonic()
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans then come to us, even those that left the session, as ranks do.
-    try:
-        script = subprocess.Popen(
+    started = time.time()
+    with scratch_folder() as scratch:
+        words, environment = attach(
+            scratch,
+            Config(task="seeding.start", settings={}, sandbox=None),
             order.command,
-            cwd=order.directory,
-            env={**os.environ, "PWD": order.directory, **order.environment},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            {**os.environ, "PWD": order.directory, **order.environment},
+            # A batch script runs here and now, since its result is awaited. Within any other, srun is the real one.
+            SLURM_PROGRAMS if order.command[0] == "sbatch" else (),
         )
-    except OSError as error:
-        log.write(os.fsencode(f"windtunnel: could not start the script: {error}\n"))
-        return Ending(returncode=_COULD_NOT_START, started=started, seconds=0)
-    has_ended = watch.until(lambda: script.poll() is not None, order.time_limit_seconds or math.inf)
-    seconds = time.monotonic() - clock
+        launch = Launch(
+            words,
+            environment,
+            has_input=False,
+            output=log,
+            directory=order.directory,
+            grace_seconds=GRACE_SECONDS,
+            linger_seconds=order.linger_seconds,
+        )
+        with supervise(launch, scratch) as supervisor:
+            has_ended = watch.until_end(supervisor, order.time_limit_seconds or math.inf)
+            ended = supervisor.stop()
     # Slurm signals the script and us at once, so after a signal even a script that has ended may have been cut short.
-    was_stopped, ended_well = watch.must_stop, has_ended and script.returncode == 0
-    if ended_well:
-        watch.until(_has_no_children, order.linger_seconds)
-    left = _remove(script)
-    if was_stopped:
+    if watch.must_stop:
         return None
     return Ending(
-        returncode=script.returncode if has_ended else -signal.SIGTERM,
+        returncode=ended.returncode if has_ended else -signal.SIGTERM,
         started=started,
-        seconds=seconds,
+        seconds=ended.seconds,
         ran_out_of_time=not has_ended,
-        left_running=left if ended_well else [],
+        left_running=ended.left_running if has_ended and ended.returncode == 0 else [],
         disk_was_full=watch.disk_was_full,
     )
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
-def _has_no_children() -> bool:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return True
-    return False
-
-
-def _remove(script: subprocess.Popen[bytes]) -> list[str]:
-    """End the script and its workers, which would hold on to the GPU. Returns the names of those that were left."""
-    if script.poll() is None:
-        script.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            script.wait(GRACE_SECONDS)
-        script.kill()
-        script.wait()
-    names, deadline = set(), time.monotonic() + GRACE_SECONDS
-    while not _has_no_children() and time.monotonic() < deadline:
-        import psutil  # Late: most runs leave nothing, and each has a keeper to start.
-
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                names.add(process.name())
-                process.kill()
-        time.sleep(0.01)
-    with contextlib.suppress(OSError):  # Off Linux, orphans do not come to us.
-        os.killpg(script.pid, signal.SIGKILL)
-    return sorted(names)
 
 
 if __name__ == "__main__":

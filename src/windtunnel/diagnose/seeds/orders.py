@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from windtunnel.diagnose.seeds.records import Order, RunFolder
 from windtunnel.diagnose.seeds.request import Request
+from windtunnel.runtime import Interpreter
 
-_SITE = Path(__file__).parents[2] / "child" / "seeding" / "site"
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(seed|dir)\}")  # `${seed}` is Hydra's.
 LINGER_SECONDS = 30.0  # What a script leaves running may be uploading its logs.
 
@@ -48,26 +48,26 @@ def _setting_name(added: tuple[str, ...]) -> str:
     return f"versus-{readable}-{hashlib.sha256(json.dumps(added).encode()).hexdigest()[:8]}"
 
 
-def make_order(run: Run, request: Request, python: Path, gpu: str | None = None) -> Order:
-    job = request.job
-    program = ["-m", job.module] if job.module else [str(job.script)]
+def make_order(run: Run, request: Request, python: Interpreter, gpu: str | None = None) -> Order:
+    job = replace(request.job, arguments=tuple(map(run.fill, request.job.arguments + run.added)))
     environment = {
         "WINDTUNNEL_SEED": str(run.seed),
         "WINDTUNNEL_RUN_DIR": str(run.folder.files),
         "WINDTUNNEL_STARTED_IN": os.getcwd(),
         "WINDTUNNEL_SEEDING": request.seeding,
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
         # Or the log would have standard error ahead of earlier output, and lose the last lines in a crash.
         "PYTHONUNBUFFERED": "1",
     }
     if request.seeding != "placeholder" and "PYTHONHASHSEED" not in os.environ:
         environment["PYTHONHASHSEED"] = str(run.seed)
+    if not job.is_python:
+        environment["PATH"] = python.search_path(os.environ.get("PATH", os.defpath))
     if gpu is not None:
         environment["CUDA_VISIBLE_DEVICES"] = gpu
     return Order(
-        command=[str(python), *program, *map(run.fill, job.arguments + run.added)],
+        command=job.command(python.path),
         directory=os.getcwd(),
-        environment=environment,
+        environment=environment | {name: run.fill(value) for name, value in job.environment.items()},
         metric_file=metric_path(run, request),
         alone=not request.is_parallel,
         time_limit_seconds=request.time_limit_seconds,

@@ -50,7 +50,7 @@ class Request:
     def seeding(self) -> Seeding:
         if self.override_seeds:
             return "override"
-        return "placeholder" if any(map(_passes_seed, self.job.arguments)) else "outside"
+        return "placeholder" if any(map(_passes_seed, self.job.words)) else "outside"
 
     @property
     def is_parallel(self) -> bool:
@@ -60,12 +60,12 @@ class Request:
         return "{dir}" in path or ("{seed}" in path and self.versus is None)
 
     def _check_placeholders(self) -> None:
-        for word in (*self.job.arguments, *(self.versus or ()), self.metric_file or ""):
+        for word in (*self.job.words, *(self.versus or ()), self.metric_file or ""):
             for near in _NEAR_PLACEHOLDER.findall(word):
                 # `${seed}` is Hydra's, and a brace more may close a dict.
                 if not near.startswith("$") and not re.fullmatch(r"\{(seed|dir)\}+", near):
                     raise InputError(f"Write {near} as {{{near.strip('{} ').lower()}}}, or it will not be replaced.")
-        if self.override_seeds and any(map(_passes_seed, self.job.arguments)):
+        if self.override_seeds and any(map(_passes_seed, self.job.words)):
             raise InputError("--override-seeds is for a script that takes no seed. Leave it out, or else {seed}.")
 
 

@@ -83,7 +83,7 @@ def _require_same_command(folder: Path, saved: SavedStudy, wanted: SavedStudy) -
 
 
 def _name(study: SavedStudy) -> str:
-    return re.sub(r"[^\w.-]", "_", study.module or Path(str(study.script)).stem)[:60].lstrip(".")
+    return re.sub(r"[^\w.-]", "_", study.module or Path(study.script or study.runner[0]).stem)[:60].lstrip(".")
 
 
 def _make_numbered(wanted: SavedStudy) -> Path:
@@ -99,8 +99,9 @@ def _make_numbered(wanted: SavedStudy) -> Path:
 
 
 def _command(study: SavedStudy) -> list[str]:
-    program = ["-m", study.module] if study.module else [os.path.relpath(str(study.script))]
-    return ["--override-seeds"] * (study.seeding == "override") + program + study.arguments
+    script = [os.path.relpath(study.script)] if study.script else []
+    words = [*study.variables, *study.runner, *(["-m", study.module] if study.module else script), *study.arguments]
+    return ["--override-seeds", *words] if study.seeding == "override" else words
 
 
 def _change_since(folder: Path, saved: SavedStudy, wanted: SavedStudy) -> str | None:

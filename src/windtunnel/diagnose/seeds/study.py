@@ -16,7 +16,8 @@ from windtunnel.diagnose.seeds.request import Request
 from windtunnel.diagnose.seeds.slurm import check_slurm
 from windtunnel.diagnose.seeds.statistics import compare, summarise
 from windtunnel.diagnose.seeds.store import choose_study, locked, save_study
-from windtunnel.runtime import Interpreter, choose_interpreter
+from windtunnel.runtime import Interpreter
+from windtunnel.runtime.interpreter import choose_for_job
 from windtunnel.runtime.signals import interruptible
 
 
@@ -24,7 +25,7 @@ def run_study(request: Request, tell: Tell) -> SeedsReport:
     """Run what the study still lacks, and report on all of it."""
     if request.sbatch is not None:
         check_slurm()
-    python = choose_interpreter(request.python)
+    python = choose_for_job(request.job, request.python)[0]
     try:
         return _run(request, python, tell)
     except OSError as error:
@@ -40,6 +41,8 @@ def _run(request: Request, python: Interpreter, tell: Tell) -> SeedsReport:
         script=None if request.job.script is None else str(request.job.script),
         module=request.job.module,
         arguments=list(request.job.arguments),
+        runner=request.job.shared_runner,
+        variables=list(request.job.variables),
         seeding=request.seeding,
         python=str(python.path),
         torch_version=python.torch_version,
@@ -53,7 +56,7 @@ def _run(request: Request, python: Interpreter, tell: Tell) -> SeedsReport:
         tell(f"{finding.message} {finding.fix}")
     with interruptible(), locked(folder) as lock:
         save_study(folder, saved)
-        conductor = Conductor(request, folder, python.path, tell)
+        conductor = Conductor(request, folder, python, tell)
         try:
             outcomes = conductor.conduct(lock)
         except KeyboardInterrupt:

@@ -12,12 +12,12 @@ from windtunnel.core.hardware import Gpu
 from windtunnel.core.results.cost import Cost
 from windtunnel.core.results.run import Candidate, Fit
 from windtunnel.core.trace.entries import Collective
+from windtunnel.core.world import World
 from windtunnel.rehearsal.attempt import Setup
 from windtunnel.rehearsal.compare.accumulation import accumulated_time, unseen_gradient_bytes
 from windtunnel.rehearsal.compare.stage import Played, Stage
 from windtunnel.rehearsal.fit.option import Varied
 from windtunnel.rehearsal.length import UnknownLengthError, find_length, micro_batches_per_step
-from windtunnel.rehearsal.world import World, make_world
 
 _OWN_BATCHES = "The option of --fit is the batch of one GPU, and every GPU has a batch of its own."
 _ACCUMULATED = (
@@ -83,7 +83,7 @@ class BatchPlanner:
         most = self._setup.world
         counts = sorted({most.gpus, *(1 << n for n in range(most.gpus.bit_length()))})
         return [
-            make_world(count, most.gpus_per_node, most.rank % count, is_launched=most.is_launched)
+            most if count == most.gpus else most.recounted(count)
             for count in counts
             if (self._batch.size or 0) % count == 0 and count % min(count, most.gpus_per_node) == 0
         ]
@@ -126,7 +126,7 @@ class BatchPlanner:
         return fixed + per_sample * micro_batch
 
     def _try(self, setup: Setup, micro_batch: int, share: int | None) -> Candidate:
-        setup = replace(setup, job=replace(setup.job, arguments=self._batch.varied.arguments(micro_batch)))
+        setup = replace(setup, job=self._batch.varied.at(micro_batch))
         count = f" x {setup.world.gpus}" if setup.world.gpus > 1 else ""
         candidate, played = self._stage.play(setup, f"{count} at batch {micro_batch:,}")
         accumulation = share and share // micro_batch

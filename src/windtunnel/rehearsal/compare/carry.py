@@ -23,6 +23,8 @@ def carry(rehearsed: Rehearsed, gpu: Gpu) -> Rehearsed | None:
     # The other facts are about the torch build, which stays.
     if any(before.get(fact.name) != after.get(fact.name) for fact in seen.all(Fact)):
         return None
+    if any(each.peak_reserved_bytes for each in seen.others):
+        return None  # Only one process's trace is kept.
     if any(each.outcome == "refused" for each in seen.all(Alloc)):
         return None  # The script, or cuDNN, did something else because that card was full.
     if find_failure(seen, rehearsed.setup) or (seen.end and seen.end.reason == "growth"):

@@ -40,7 +40,7 @@ class Searched:
 
 def find_largest_fit(setup: Setup, search: Search, output: Output = "none", progress: Progress = SILENT) -> Searched:
     """Only the first rehearsal's own output goes to `output`."""
-    varied = find_varied(search.option, setup.job.arguments)
+    varied = find_varied(search.option, setup.job)
     trials = Trials(setup, varied, output, progress)
     most = min(search.most or LARGEST_VALUE, LARGEST_VALUE)
     bracket = _narrow(trials, setup, min(max(varied.given or 0, _FIRST_VALUE), most), most)

@@ -1,9 +1,10 @@
-"""Where a value goes among a script's arguments."""
+"""Where a value goes in a command: among its arguments, or in a variable."""
 
 import linecache
+import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from windtunnel.core.errors import InputError
 from windtunnel.runtime import Job
@@ -13,32 +14,38 @@ _NAME = re.compile(r"(-{1,2}|\+{0,2})[A-Za-z_][\w./@-]*(?P<equals>=?)(?P<value>\
 _DECLARED = re.compile(r"""["'](--[\w-]+)["']""")
 _BATCH = re.compile(r"(batch([-_]?size)?|\bbs)=?$", re.IGNORECASE)
 _OTHER_BATCH = re.compile(r"eval|val(id)?\w*[-_.]|test|global|total|effective", re.IGNORECASE)
-_FORMS = "an option (--fit=--batch-size), an override (--fit=data.batch_size=), or {} for a {} among the arguments"
+_VARIABLE = re.compile(r"\$?([A-Z_][A-Z0-9_]*)")
+_FORMS = (
+    "an option (--fit=--batch-size), an override (--fit=data.batch_size=), an environment variable (--fit=BATCH), "
+    "or {} for a {} in the command"
+)
+Gapped = tuple[tuple[str, ...], ...]
+"""Words, each cut at the gaps where the value goes."""
 
 
 @dataclass(frozen=True)
 class Varied:
-    """A script's arguments, with gaps where the value goes."""
-
     name: str
-    words: tuple[tuple[str, ...], ...]
-    """Each argument, cut at its gaps."""
+    job: Job
+    arguments: Gapped
+    variables: Gapped
     given: int | None = None
-    """The value that the arguments came with."""
+    """The value that the command came with."""
 
-    def arguments(self, value: int) -> tuple[str, ...]:
-        return tuple(str(value).join(pieces) for pieces in self.words)
+    def at(self, value: int) -> Job:
+        arguments, variables = (tuple(map(str(value).join, words)) for words in (self.arguments, self.variables))
+        return replace(self.job, arguments=arguments, variables=variables)
 
 
 def likely_batch_option(job: Job) -> str | None:
     """What `--fit` would be given: from the script's arguments, else from the options that its source declares."""
     names = [
         name + "=" * (name[:1] != "-")
-        for word in job.arguments
+        for word in (*job.variables, *job.arguments)
         for name in [word.partition("=")[0]]
         if word.startswith("-") or "=" in word
     ]
-    if job.script:
+    if job.script and job.is_python:
         names += _DECLARED.findall("".join(linecache.getlines(str(job.script))))
     return next((name for name in names if _BATCH.search(name) and not _OTHER_BATCH.search(name)), None)
 
@@ -49,34 +56,46 @@ def name_of(option: str) -> str:
     return "value" if option == _SLOT else option if _SLOT in option else option.partition("=")[0]
 
 
-def find_varied(option: str, arguments: Sequence[str]) -> Varied:
-    option = option.strip()
+def find_varied(option: str, job: Job) -> Varied:
+    option, arguments, variables = option.strip(), job.arguments, _whole(job.variables)
     if _SLOT in option:
-        return _with_slots(option, arguments)
+        return _with_slots(option, job)
+    if variable := _VARIABLE.fullmatch(option):
+        return _in_variable(variable[1], job)
     match = _NAME.fullmatch(option)
     if not match:
         raise InputError(f"--fit takes {_FORMS}, not {option[:80]!r}.")
     name = name_of(option)
-    if varied := _in_place(name, arguments):
-        return varied
+    if found := _in_place(name, arguments):
+        return Varied(name, job, found[0], variables, found[1])
+    if name in job.environment:
+        return _in_variable(name, job)
     if not name.startswith("-") and not match["equals"]:
         raise InputError(f"--fit takes {_FORMS}. Did you mean --fit=--{name} or --fit={name}=?")
     # argparse takes a long option's value either way, and scripts that read sys.argv themselves want the equals sign.
     is_short = re.fullmatch(r"-[^-].*", name) and not match["equals"]
     added = [(name,), ("", "")] if is_short else [(f"{name}=", "")]
-    return Varied(name, _add(arguments, added), int(match["value"] or 0) or None)
+    return Varied(name, job, _add(arguments, added), variables, int(match["value"] or 0) or None)
 
 
-def _with_slots(option: str, arguments: Sequence[str]) -> Varied:
-    words = option.split()
-    if option != _SLOT and not set(words) <= set(arguments):
-        return Varied(option, _add(arguments, [tuple(word.split(_SLOT)) for word in words]))
-    if not any(_SLOT in word for word in arguments):
+def _with_slots(option: str, job: Job) -> Varied:
+    words, own = option.split(), (*job.variables, *job.arguments)
+    if option != _SLOT and not set(words) <= set(own):
+        return Varied(option, job, _add(job.arguments, _at_slots(words)), _whole(job.variables))
+    if not any(_SLOT in word for word in own):
         raise InputError("--fit={} needs a {} among the script's arguments, as in: train.py --batch-size {}")
-    return Varied(name_of(option), tuple(tuple(word.split(_SLOT)) for word in arguments))
+    return Varied(name_of(option), job, _at_slots(job.arguments), _at_slots(job.variables))
 
 
-def _in_place(name: str, arguments: Sequence[str]) -> Varied | None:
+def _in_variable(name: str, job: Job) -> Varied:
+    others = [word for word in job.variables if word.partition("=")[0] != name]
+    given = _as_value(job.environment.get(name, os.environ.get(name, "")))
+    # `make BATCH=8` overrules the environment.
+    arguments, given = _in_place(name, job.arguments) or (_whole(job.arguments), given)
+    return Varied(name, job, arguments, (*_whole(others), (f"{name}=", "")), given)
+
+
+def _in_place(name: str, arguments: Sequence[str]) -> tuple[Gapped, int | None] | None:
     """Every mention is replaced, since parsers differ in which one they heed."""
     # Parsers that take both --batch-size and --batch_size are common, and so is Hydra's + before a key.
     spelling = "[-_]".join(map(re.escape, re.split(r"(?<=\w)[-_]", name.lstrip("+"))))
@@ -95,10 +114,22 @@ def _in_place(name: str, arguments: Sequence[str]) -> Varied | None:
             words[index + 1] = ("", "")
     if given is None:
         return None
-    return Varied(name, tuple(words), (int(given) or None) if re.fullmatch(r"[0-9]{1,9}", given) else None)
+    return tuple(words), _as_value(given)
 
 
-def _add(arguments: Sequence[str], added: Sequence[tuple[str, ...]]) -> tuple[tuple[str, ...], ...]:
+def _as_value(text: str) -> int | None:
+    return (int(text) or None) if re.fullmatch(r"[0-9]{1,9}", text) else None
+
+
+def _whole(words: Sequence[str]) -> Gapped:
+    return tuple((word,) for word in words)
+
+
+def _at_slots(words: Sequence[str]) -> Gapped:
+    return tuple(tuple(word.split(_SLOT)) for word in words)
+
+
+def _add(arguments: Sequence[str], added: Sequence[tuple[str, ...]]) -> Gapped:
     """At the end of the options, which a lone -- marks."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    return (*((word,) for word in arguments[:end]), *added, *((word,) for word in arguments[end:]))
+    return *_whole(arguments[:end]), *added, *_whole(arguments[end:])

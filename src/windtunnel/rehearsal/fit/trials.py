@@ -57,7 +57,7 @@ class Trials:
         return Forecast(self.footprints[base], self.footprints[other])
 
     def _rehearse(self, value: int) -> Rehearsed:
-        setup = replace(self._setup, job=replace(self._setup.job, arguments=self._varied.arguments(value)))
+        setup = replace(self._setup, job=self._varied.at(value))
         output = "none" if self.made else self._output
         if self.made and setup.limits.seconds is None:
             seconds = _PATIENCE_SECONDS + _PATIENCE_FACTOR * self._slowest_seconds

@@ -1,9 +1,8 @@
 """From a script to its measured figures, and the prediction for the same card."""
 
 import platform
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from datetime import date
-from pathlib import Path
 from statistics import median
 
 from windtunnel.core.errors import InputError, NoVerdictError
@@ -15,8 +14,7 @@ from windtunnel.core.results.run import RunReport
 from windtunnel.core.secrets import mask_command
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, rehearse
 from windtunnel.rehearsal.measure.probe import Probed, probe
-from windtunnel.rehearsal.world import World
-from windtunnel.runtime import Interpreter, Job, Limits, Output
+from windtunnel.runtime import Interpreter, Job, Limits, Output, SandboxPolicy
 
 _UNEVEN_FROM = 1.5
 
@@ -29,9 +27,8 @@ def measure_script(
     gpu: Gpu | None,
     earlier: Calibration | None,
     limits: Limits,
-    allow_write: Sequence[Path],
+    sandbox: SandboxPolicy,
     output: Output,
-    variables: Mapping[str, str] = {},
     tell: Callable[[str], None] = lambda stage: None,
 ) -> MeasureReport:
     """`gpu` names the card where the catalog would not know it by its own name."""
@@ -43,22 +40,21 @@ def measure_script(
         steps=steps,
         count_flops=not can_predict,
         limits=limits,
-        allow_write=allow_write,
+        sandbox=sandbox,
         output=output,
-        variables=variables,
     )
     seconds = probed.seconds[WARM_UP_STEPS - 1 :]
     if probed.step_kind is None:
         raise NoVerdictError(
             "The script ended without a step to time: an optimizer's update, a backward pass, "
-            "or a model's call under torch.no_grad(). Only its first process is watched."
+            "or a model's call under torch.no_grad()."
         )
     if not seconds:
         raise NoVerdictError(f"The script ended within {WARM_UP_STEPS} steps, a mere warm-up. Let it run longer.")
     card = (gpu or _recognise(probed.device_name)) if probed.device_name else None
     if card and can_predict:
         tell(f"Rehearsing on a virtual {card.id}")
-        rehearsed = _rehearse(Setup(job, card, interpreter, steps, limits, world=World(variables=dict(variables))))
+        rehearsed = _rehearse(Setup(job, card, interpreter, steps, limits, sandbox=sandbox))
     else:
         rehearsed = _why_no_prediction(probed, card)
     predicted = rehearsed if isinstance(rehearsed, RunReport) else None
@@ -98,7 +94,8 @@ def as_calibration(report: MeasureReport, job: Job) -> Calibration:
 
 
 def _words(job: Job) -> list[str]:
-    return mask_command([job.script.name if job.script else str(job.module), *job.arguments])
+    program = job.script.name if job.script else job.module or job.runner[0]
+    return mask_command([*job.variables, program, *job.arguments])
 
 
 def _recognise(name: str) -> Gpu | None:

@@ -3,16 +3,15 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from windtunnel.core.errors import NoVerdictError
 from windtunnel.core.results.guard import GuardReport
-from windtunnel.runtime import Interpreter, Job, Limits, Output, explain_cut, run_child
+from windtunnel.runtime import Interpreter, Job, Limits, Output, SandboxPolicy, explain_cut, run_child
 
+_KINDS = (None, "forward", "backward", "optimizer")
 _NO_CUDA = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are available")
 
 
@@ -36,9 +35,8 @@ def probe(
     steps: int,
     count_flops: bool,
     limits: Limits,
-    allow_write: Sequence[Path],
+    sandbox: SandboxPolicy,
     output: Output,
-    variables: Mapping[str, str],
 ) -> tuple[Probed, GuardReport]:
     settings = {"steps": steps, "count_flops": count_flops}
     with run_child(
@@ -47,14 +45,16 @@ def probe(
         "probes.measure",
         settings,
         limits=limits,
-        allow_write=allow_write,
+        sandbox=sandbox,
         output=output,
-        environment=variables,
     ) as child:
-        file = child.folder / "measured.json"
-        if not file.exists():
+        found = [
+            msgspec.convert(json.loads(each.read_text()), Probed) for each in sorted(child.folder.glob("*.measured"))
+        ]
+        if not found and (child.ending != "exited" or child.returncode):
             raise explain_cut(child, "before it was timed")
-        probed = msgspec.convert(json.loads(file.read_text()), Probed)
+    # Training before inference, and either before a failure. Of failures, a launcher's follows from its rank's.
+    probed = max(reversed(found), key=lambda each: _KINDS.index(each.step_kind), default=Probed())
     if probed.failure:
         message, source, line = probed.failure
         raise NoVerdictError(message + _hint(message, job), file=source, line=line)

@@ -1,10 +1,8 @@
 """Finding a model's config: in a file, a folder, timm or the Hugging Face Hub."""
 
-import json
 import os
 import re
 import shlex
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.plan.configs import parse_config, read_local
 from windtunnel.rehearsal.plan.model import Model
 from windtunnel.runtime import Interpreter
+from windtunnel.runtime.interpreter import QueryError, query
 
 _PROBE = Path(__file__).parents[2] / "child" / "probes" / "model_lookup.py"
 _MAX_SECONDS = 180
@@ -70,19 +69,12 @@ def require(needed: Iterable[str], installed: set[str], interpreter: Interpreter
 
 
 def _ask(interpreter: Interpreter, *names: str) -> dict[str, Any]:
-    command = [str(interpreter.path), str(_PROBE), *names]
-    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_MAX_SECONDS
-        )
-    except subprocess.TimeoutExpired:
+        words, variables = [str(_PROBE), *names], {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        answer: dict[str, Any] = query(interpreter.path, words, variables=variables, seconds=_MAX_SECONDS)
+    except QueryError as error:
         raise InputError(
-            f"{interpreter.path} did not look the model up in {_MAX_SECONDS} s. "
-            "Check that it can import timm and huggingface_hub, or name the model's config.json."
+            f"{interpreter.path} could not look the model up: {error}. "
+            "Mend that environment first, or name the model's config.json."
         ) from None
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise InputError(f"{interpreter.path} could not look the model up: {reason}. Mend that environment first.")
-    answer: dict[str, Any] = json.loads(done.stdout.rpartition(b"\nwindtunnel:")[2].partition(b"\n")[0])
     return answer

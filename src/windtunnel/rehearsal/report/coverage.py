@@ -40,8 +40,6 @@ _STOP_CAUSES: dict[StopCause, str] = {
     "seconds": f"it took over {SKIPPING_SECONDS} s",
     "kernels": "it went on for too long",
     "program": "it was about to start another program",
-    "time-limit": "the time limit ended it",
-    "memory-limit": "it passed --host-memory",
     "abrupt": "it ended abruptly",
     "failed": "it failed with {}",
 }

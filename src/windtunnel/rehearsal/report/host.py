@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from windtunnel.core.results.run import Host, HostParts
 from windtunnel.core.trace.host import HostUse, Saved, TrainingState
+from windtunnel.core.world import World
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.rehearsal.world import World
 
 
 def assess_host(seen: Attempt, world: World) -> Host:

@@ -11,8 +11,8 @@ from windtunnel.core.trace.entries import Collective, Outside
 from windtunnel.core.trace.notes import Simplification
 from windtunnel.core.trace.shared import users_line
 from windtunnel.core.units.numbers import format_bytes
+from windtunnel.core.world import World
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.rehearsal.world import World
 
 # A collective this small carries a loss or a count, and not a model's gradients or activations.
 _MAX_METRIC_BYTES = 64

@@ -1,13 +1,15 @@
 """Which line of the user's led here."""
 
 import functools
+import linecache
 import os
+import re
 import sys
 import traceback
 from types import FrameType, TracebackType
 from typing import Literal, NamedTuple
 
-from ...frames import is_ours, is_users
+from ...frames import is_ours, is_users, main_module
 
 Place = tuple[str | None, int | None]
 NOWHERE: Place = (None, None)
@@ -24,8 +26,12 @@ class Caller(NamedTuple):
     """What lies between the user's line and the call."""
 
 
-def adopt(module: str | None) -> None:
-    """Count the package that `-m` runs as the user's, though it be installed."""
+def adopt_framework() -> None:
+    """Count the package that `-m` or a console script runs as the user's, though it be installed."""
+    module = main_module()
+    if module is None and not is_users(os.path.abspath(sys.argv[0])):
+        imported = re.search(r"^from (\w+)", "".join(linecache.getlines(sys.argv[0])), re.M)
+        module = imported[1] if imported else None
     if module and (package := module.partition(".")[0]) not in _LAUNCHERS:
         _adopted.append(f"-packages{os.sep}{package}{os.sep}")
 

@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
+from ....core.scratch import Scratch
 from .callers import NOWHERE, Caller, Place
 
 Treatment = Literal["free", "pinned", "spared"]
@@ -20,9 +21,10 @@ _BATCH_RECORDS = 2000
 
 
 class Probe:
-    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+    def __init__(self, settings: dict[str, Any], scratch: Scratch) -> None:
         self.settings = settings
-        self.folder = folder
+        self.scratch = scratch
+        self.folder = folder = Path(scratch.task)
         self.variant: int = settings["variant"]
         """Runs of different variants get different hash seeds, garbage and delays."""
         self.name: str | None = None
@@ -112,7 +114,7 @@ class Probe:
     def _luck(self, *, is_pinned: bool) -> int | None:
         """The parent draws each run's entropy, so that it can give the same again. Pinned, it is the first run's."""
         luck: int = self.settings["first_luck" if is_pinned else "luck"]
-        return luck if is_pinned or self.name == "main" else None
+        return luck if is_pinned or (self.name or "").partition("~")[0] == "main" else None
 
     def _draw(self, luck: int, place: Place, size: int) -> bytes:
         """New at each call and in each process."""

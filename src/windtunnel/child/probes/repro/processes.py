@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from ...ending import is_outermost_python
 from ...imports import when_imported
 from ...patches import Function, wrap
 from .callers import direct_place
@@ -18,6 +19,8 @@ def name_this_process() -> str | None:
     if any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
         return None
     rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+    if is_outermost_python():
+        return "main"
     return f"rank{rank}" if rank.isdigit() else "python"
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ...script import leave
+from ...ending import leave
 from .fingerprint import fingerprint, on_host, tensors_in
 from .operators import Operator
 from .probe import Probe
@@ -27,7 +27,7 @@ def repeat_operator(probe: Probe, operator: Operator, args: Any, kwargs: dict[st
         for one, other in zip(first, outputs(), strict=True):
             if fingerprint(one)[0] != fingerprint(other)[0]:
                 probe.note("variation", **_measure(on_host(one), on_host(other)))
-                leave()
+                leave(probe.scratch)
 
 
 def _measure(one: torch.Tensor, other: torch.Tensor) -> dict[str, float | int]:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ...ending import begin_training, leave
 from ...patches import Function, wrap
-from ...script import leave
 from .fingerprint import local, tensors_in, unwatched
 from .ledger import Ledger
 from .modules import Module, ModuleTracker, is_watched
@@ -111,6 +111,7 @@ class Steps:
         probe.steps += 1
         if probe.steps == 1:
             self._first_step_at = _now()
+            begin_training(probe.scratch)
             probe.note("setup", **describe_setup())
             if not is_watched():
                 probe.note("other-thread")
@@ -121,7 +122,7 @@ class Steps:
         if probe.steps >= self._last_step():
             probe.note("cut")
             self._wait_for_other_ranks()
-            leave()
+            leave(probe.scratch)
 
     def _last_step(self) -> float:
         """The first rank to run out of time names a step a little ahead, so that all end at the same one."""

@@ -1,11 +1,8 @@
 """Runs the probes in the user's Python, and outlives their crashes and hangs."""
 
-import contextlib
 import json
 import os
 import signal
-import subprocess
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from windtunnel.core.results.doctor import Probe
+from windtunnel.runtime.scratch import scratch_folder
+from windtunnel.runtime.supervisor import Launch, Supervisor, supervise
 
 _SCRIPT = Path(__file__).parents[3] / "child" / "probes" / "stack.py"
-_POLL_SECONDS = 0.1
 _OUTPUT_BYTES = 262_144
 _DETAIL_CHARACTERS = 300
 # Without these, the rest can tell us nothing.
@@ -46,9 +44,11 @@ def run_probes(python: Path, time_limit_seconds: float, names: Sequence[str] = P
     """Run each probe with its own time limit. After a crash or a hang, a new child takes up the rest."""
     probed, remaining = Probed(), list(names)
     while remaining:
-        with tempfile.TemporaryDirectory(prefix="windtunnel-doctor-", ignore_cleanup_errors=True) as folder:
-            status = _run_child([str(python), "-B", str(_SCRIPT), device, *remaining], Path(folder), time_limit_seconds)
-            finished = _collect(Path(folder), probed)
+        with scratch_folder() as folder:
+            command = [str(python), "-B", str(_SCRIPT), device, *remaining]
+            with supervise(_launch(command, folder), folder) as supervisor:
+                status = _wait(supervisor, folder / "record", time_limit_seconds)
+                finished = _collect(folder, probed)
         remaining = remaining[finished:]
         if remaining:
             name = remaining.pop(0)
@@ -58,36 +58,21 @@ def run_probes(python: Path, time_limit_seconds: float, names: Sequence[str] = P
     return probed
 
 
-def _run_child(command: list[str], folder: Path, time_limit_seconds: float) -> int | None:
-    """The child's exit status, or None if one probe took too long."""
-    record = folder / "record"
-    record.touch()
+def _launch(command: list[str], folder: Path) -> Launch:
+    (folder / "record").touch()
     caches = dict.fromkeys(("CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "PYTORCH_KERNEL_CACHE_PATH"), str(folder))
     environment = {**os.environ, **caches, "WINDTUNNEL_PROBE_FOLDER": str(folder)}
-    with (folder / "output").open("wb") as output:
-        child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
-        )
-    try:
-        size, deadline = 0, time.monotonic() + time_limit_seconds
-        while time.monotonic() < deadline:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return child.wait(_POLL_SECONDS)
-            if record.stat().st_size > size:
-                size, deadline = record.stat().st_size, time.monotonic() + time_limit_seconds
-        return None
-    finally:
-        _end(child)
+    return Launch(command, environment, has_input=False, output=folder / "output")
 
 
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    if hasattr(os, "killpg"):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
-    child.kill()
-    # A process that is stuck inside the driver cannot even be killed.
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(5)
+def _wait(supervisor: Supervisor, record: Path, time_limit_seconds: float) -> int | None:
+    """The exit status, or None if one probe took too long."""
+    size, deadline = 0, time.monotonic() + time_limit_seconds
+    while not (has_ended := supervisor.has_ended()) and time.monotonic() < deadline:
+        if record.stat().st_size > size:
+            size, deadline = record.stat().st_size, time.monotonic() + time_limit_seconds
+    returncode = supervisor.stop().returncode
+    return returncode if has_ended else None
 
 
 def _collect(folder: Path, probed: Probed) -> int:

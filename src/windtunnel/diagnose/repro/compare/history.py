@@ -100,8 +100,8 @@ def _setup(run: Run, job: Job, extra_arguments: tuple[str, ...]) -> dict[str, st
         "device": "+".join(sorted({site.device for site in run.sites if site.role in ("loss", "output")})),
         "precision": next((dtype for dtype in _COARSEST_FIRST if dtype in dtypes), "float32"),
         "ranks": str(len(run.trainers)),
-        "script": job.module or f"checksum {zlib.crc32(source):08x}",
-        "arguments": shlex.join(mask_command(job.arguments + extra_arguments)),
+        "script": f"checksum {zlib.crc32(source):08x}" if job.script else job.module or job.runner[0],
+        "arguments": shlex.join(mask_command(job.variables + job.arguments + extra_arguments)),
     }
     return {name: _as_unicode(value) or "" for name, value in facts.items()}
 

@@ -6,19 +6,20 @@ function such as `list` is about to consume is first passed through `_consume`, 
 
 import ast
 import builtins
+import contextlib
 import enum
 import io
 import itertools
 import numbers
 import os
 import runpy
+import sys
 import weakref
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, TypeGuard
 
-from .... import script
 from ....imports import when_imported
 from ....patches import Function, provide, replace, wrap
 from ..callers import Place, direct_place, is_script, user_place
@@ -41,7 +42,7 @@ def watch(probe: Probe) -> None:
     if probe.settings["fingerprints"]:
         provide(builtins, **{_CONSUME: partial(_consume, probe, set()), _HASH: partial(_hash, probe)})
         wrap(SourceFileLoader, "get_code", lambda load, loader, name: _compile(loader.path) or load(loader, name))
-        wrap(script, "compile_script", lambda load, path: _compile(path) or load(path))
+        _compile_main_script()
         wrap(runpy, "_get_code_from_file", _load_for_worker)
     if probe.is_pinned("addresses"):
         _hash_objects_by_serial_number()
@@ -58,6 +59,31 @@ def _compile(path: str) -> CodeType | None:
     tree = _Watcher().visit(compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True))
     code: CodeType = compile(tree, path, "exec", dont_inherit=True)
     return code
+
+
+def _compile_main_script() -> None:
+    """Python compiles its script in C, unless a path hook claims the file. Then it calls runpy, as for a zip file."""
+    path = os.path.abspath(sys.argv[0])
+
+    def claim(entry: str) -> Any:
+        if os.path.abspath(entry) != path:
+            raise ImportError
+        sys.path_hooks.remove(claim)
+        with contextlib.suppress(SyntaxError, ValueError):  # Python is to report these itself.
+            if code := _compile(path):
+                wrap(runpy, "_run_module_as_main", partial(run, code))
+                return code
+        raise ImportError
+
+    def run(code: CodeType, *_: object) -> None:
+        sys.path_importer_cache.pop(sys.path[0], None)
+        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [os.path.dirname(os.path.realpath(path))]
+        main = vars(sys.modules["__main__"])
+        main.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+        exec(code, main)
+
+    if os.path.isfile(path):
+        sys.path_hooks.insert(0, claim)
 
 
 def _load_for_worker(original: Function, *args: Any) -> Any:

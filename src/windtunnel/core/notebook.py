@@ -1,0 +1,38 @@
+"""A Jupyter notebook as source. Its lines are counted through its code cells, so that a place in it is one number."""
+
+import json
+import linecache
+from typing import NamedTuple
+
+from .errors import InputError
+
+
+class Cell(NamedTuple):
+    first_line: int
+    source: str
+
+
+def read_cells(path: str) -> list[Cell]:
+    """The code cells. From here on `linecache` gives their lines for this path, and not the file's JSON."""
+    try:
+        with open(path, "rb") as file:
+            notebook = json.loads(file.read())
+        sources = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+        language = notebook.get("metadata", {}).get("kernelspec", {}).get("language") or "python"
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise InputError(f"{path} is not a Jupyter notebook of format 4. Open it in Jupyter and save it.") from None
+    if language.lower() != "python":
+        raise InputError(f"{path} is a notebook in {language}, and only Python can be run.")
+    cells: list[Cell] = []
+    lines: list[str] = []
+    for source in sources:
+        cells.append(Cell(len(lines) + 1, source))
+        lines += [f"{line}\n" for line in source.removesuffix("\n").split("\n")]
+    linecache.cache[path] = 0, None, lines, path
+    return cells
+
+
+def describe_line(path: str, line: int) -> str:
+    """Such as "cell 3:2", where only code cells are counted."""
+    starts = [cell.first_line for cell in read_cells(path) if cell.first_line <= line] or [1]
+    return f"cell {len(starts)}:{line - starts[-1] + 1}"

@@ -1,1 +1,0 @@
-"""Command lines that start with `torchrun`, `deepspeed` or `accelerate launch`."""

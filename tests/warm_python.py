@@ -1,0 +1,48 @@
+"""Imports torch once, and forks a Python for each launch on standard input. A real start costs seconds a run.
+
+Its text is given to `python -c`, so that its frame does not pass for the user's. A fork leaves the loop, and then runs
+and ends as its script would.
+"""
+
+import gc
+import json
+import os
+import pkgutil
+import runpy
+import sys
+import tempfile
+
+import numpy
+import torch._dynamo  # Optimizers import it.
+
+gc.freeze()  # Or each collection would touch, and so copy, all of torch.
+
+while line := sys.stdin.readline():
+    if (pid := os.fork()) == 0:
+        break
+    print(pid, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+else:
+    sys.exit()
+
+words, environment, folder, scratch, output = json.loads(line)
+os.setsid()
+os.chdir(folder)
+os.environ.clear()
+os.environ.update(environment, WINDTUNNEL_MAIN_PID=str(os.getpid()))
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+for descriptor in (1, 2):
+    os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+tempfile.tempdir = None
+torch.seed(), numpy.random.seed()
+with open(os.path.join(scratch, "guard.json"), "w") as file:
+    json.dump({"overlaid": [], "landlock": False}, file)
+sys.argv[:], sys.orig_argv[:] = words[1:], words
+sys.path[:1] = [os.path.dirname(os.path.abspath(words[1])), os.path.join(scratch, "site")]
+sys.modules.pop("sitecustomize", None)
+import sitecustomize  # noqa: E402, F401
+
+if pkgutil.get_importer(script := os.path.abspath(words[1])):
+    sys.path.insert(0, script)
+    runpy._run_module_as_main("__main__", False)
+else:
+    runpy.run_path(script, run_name="__main__")
