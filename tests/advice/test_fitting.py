@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import windtunnel
-from windtunnel.rehearsal.plan.fixes import with_options
+from windtunnel.rehearsal.plan.rehearsing import with_options
 
 MODEL = """\
 import torch

@@ -17,7 +17,7 @@ from windtunnel.rehearsal import OLDEST_TORCH, Setup
 from windtunnel.rehearsal.compare.batch import BatchChoice
 from windtunnel.rehearsal.compare.carry import carry
 from windtunnel.rehearsal.compare.handlers import may_be_caught
-from windtunnel.rehearsal.compare.ranking import Comparison, add_comparison
+from windtunnel.rehearsal.compare.ranking import CardComparison, add_comparison
 from windtunnel.rehearsal.fit.option import find_varied
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import observe, report_on
@@ -64,7 +64,7 @@ def compared(rehearsed, cards=AMPERES, batch=None, **terms):
     rehearsed = replace(rehearsed, setup=replace(rehearsed.setup, terms=Terms(**terms)))
     fit = Fit(option="--batch-size", largest=64, limited_by="upper-bound", reported_value=64, trials=[])
     report = msgspec.structs.replace(report_on(rehearsed), fit=fit if batch else None)
-    return add_comparison(report, rehearsed, Comparison(cards, batch), NoRehearsal())
+    return add_comparison(report, rehearsed, CardComparison(cards, batch), NoRehearsal())
 
 
 def with_entry(rehearsed, entry):

@@ -16,8 +16,7 @@ from windtunnel.core.trace.entries import Alloc, End, Free, StepEnds
 from windtunnel.core.trace.shared import Context
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.rehearsal.fit.findings import fit_findings
-from windtunnel.rehearsal.fit.largest import Search, find_largest_fit
+from windtunnel.rehearsal.fit.search import Search, find_largest_fit, fit_findings
 from windtunnel.rehearsal.full_card import positions_with
 from windtunnel.rehearsal.rehearse import Rehearsed
 from windtunnel.render.run import show_fit
@@ -71,7 +70,7 @@ def search(job, *arguments, most=None):
     setup = Setup(Job(Path("train.py"), None, arguments), GPU, Interpreter(Path("python"), "3.12.0", "2.13.0"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("windtunnel.rehearsal.settling.attempt_with_peers", attempt)
-        patch.setattr("windtunnel.rehearsal.fit.trials.observe", lambda setup, _: uncaught(setup, attempt(setup, "")))
+        patch.setattr("windtunnel.rehearsal.fit.search.observe", lambda setup, _: uncaught(setup, attempt(setup, "")))
         return find_largest_fit(setup, Search("--batch", most)).fit
 
 

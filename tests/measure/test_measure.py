@@ -9,9 +9,8 @@ from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.results.guard import GuardReport
 from windtunnel.core.results.measure import Calibration, MeasureReport, Readings
-from windtunnel.rehearsal.calibration import calibrate
-from windtunnel.rehearsal.measure import measure as measuring
-from windtunnel.rehearsal.measure.probe import Probed
+from windtunnel.rehearsal import measure as measuring
+from windtunnel.rehearsal.measure import Measured, calibrate
 from windtunnel.runtime import Interpreter, Limits, SandboxPolicy, find_interpreter, make_job
 
 TRAINING = """
@@ -57,7 +56,7 @@ def test_without_a_gpu_the_cpu_is_timed_and_run_refuses_that(cli, script, tmp_pa
 
 
 def test_a_gpus_figures_stand_beside_the_prediction_and_calibrate_it(cli, script, tmp_path, monkeypatch):
-    probed = Probed(None, "optimizer", [9, 0.0006, 0.0007, 0.0008], "Tesla T4", 20 << 20, 24 << 20)
+    probed = Measured(None, "optimizer", [9, 0.0006, 0.0007, 0.0008], "Tesla T4", 20 << 20, 24 << 20)
     monkeypatch.setattr(measuring, "probe", lambda *args, **options: (probed, GuardReport()))
     job, file = script(TRAINING.replace("PAUSE", "0")), tmp_path / "t4.json"
     report = cli("measure", "--json", "--python", sys.executable, "--steps", "5", "--save", file, job).json

@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from windtunnel.core.secrets import Secrets, mask_command
-from windtunnel.rehearsal.calibration import read_calibration
+from windtunnel.rehearsal.measure import read_calibration
 
 VALUE = "Made-Up-Value-123"
 

@@ -11,8 +11,8 @@ import pytest
 
 from windtunnel.core.errors import InputError
 from windtunnel.rehearsal.plan import Choices, draft_plan
-from windtunnel.rehearsal.plan.lookup import find_model
-from windtunnel.rehearsal.plan.remarks import explain_failure, plan_findings
+from windtunnel.rehearsal.plan.model import find_model
+from windtunnel.rehearsal.plan.rehearsing import explain_failure, plan_findings
 from windtunnel.runtime import Interpreter
 
 PYTHON = Interpreter(Path(sys.executable), "3.12.0", "2.13.0")
@@ -20,7 +20,7 @@ PYTHON = Interpreter(Path(sys.executable), "3.12.0", "2.13.0")
 
 @pytest.fixture
 def draft(monkeypatch):
-    monkeypatch.setattr("windtunnel.rehearsal.plan.lookup._ask", lambda *_: {"libraries": ["transformers"]})
+    monkeypatch.setattr("windtunnel.rehearsal.plan.model._ask", lambda *_: {"libraries": ["transformers"]})
     return lambda model, gpus=1, **choices: draft_plan(str(model), Choices(**choices), PYTHON, gpus)
 
 
@@ -182,15 +182,15 @@ def test_an_adapter_gets_the_command_that_plans_its_base_model(draft, tmp_path):
 @pytest.mark.parametrize("end", ["", "/", "/tree/main", "/blob/main/config.json", "?library=transformers"])
 def test_a_models_address_gives_its_id(monkeypatch, end):
     answer = {"libraries": [], "config": '{"model_type": "gpt2"}', "has_weights": True}
-    monkeypatch.setattr("windtunnel.rehearsal.plan.lookup._ask", lambda *_: answer)
+    monkeypatch.setattr("windtunnel.rehearsal.plan.model._ask", lambda *_: answer)
     assert find_model(f"https://huggingface.co/org/model{end}", PYTHON)[0].source == "org/model"
 
 
 def test_a_lookup_that_hangs_is_ended(monkeypatch, tmp_path):
     (tmp_path / "timm.py").write_text("import time; time.sleep(60)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr("windtunnel.rehearsal.plan.lookup._MAX_SECONDS", 0.3)
-    with pytest.raises(InputError, match="did not look the model up"):
+    monkeypatch.setattr("windtunnel.rehearsal.plan.model._MAX_SECONDS", 0.3)
+    with pytest.raises(InputError, match="could not look the model up: it gave no answer in 0.3 s"):
         find_model("resnet50", PYTHON)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from windtunnel.core.errors import InputError
-from windtunnel.rehearsal.plan.lookup import find_model
+from windtunnel.rehearsal.plan.model import find_model
 from windtunnel.runtime import Interpreter
 
 pytestmark = pytest.mark.skipif(not find_spec("huggingface_hub"), reason="needs huggingface_hub")

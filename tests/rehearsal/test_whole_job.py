@@ -21,9 +21,9 @@ from windtunnel.core.world import make_world
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.compare.batch import BatchChoice
-from windtunnel.rehearsal.compare.ranking import Comparison
-from windtunnel.rehearsal.fit.largest import Search
+from windtunnel.rehearsal.compare.ranking import CardComparison
 from windtunnel.rehearsal.fit.option import find_varied
+from windtunnel.rehearsal.fit.search import Search
 from windtunnel.rehearsal.inquiry import Inquiry, conduct
 from windtunnel.rehearsal.progress import SILENT
 from windtunnel.render.compare import show_comparison
@@ -73,7 +73,7 @@ def ask(monkeypatch):
         setup = Setup(Job(Path("train.py"), None, ("--batch=2",)), find_gpu(gpu), python)
         setup = replace(setup, world=make_world(gpus), terms=Terms(**terms))
         choice = BatchChoice(batch, find_varied("--batch", setup.job)) if search else None
-        comparison = Comparison([find_gpu(each) for each in cards], choice) if cards else None
+        comparison = CardComparison([find_gpu(each) for each in cards], choice) if cards else None
         return conduct(Inquiry(setup, search and Search(search), comparison), "none", SILENT)[0]
 
     return report

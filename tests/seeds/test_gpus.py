@@ -1,7 +1,7 @@
 import pynvml
 import pytest
 
-from windtunnel.diagnose.seeds.gpus import visible_gpus
+from windtunnel.diagnose.seeds.conduct import visible_gpus
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from windtunnel.core.results.seeds import SavedStudy
 from windtunnel.diagnose.seeds.metrics import Metric, NoMetricError, read_metric, read_printed_metric
-from windtunnel.diagnose.seeds.metrics.text import text_samples
+from windtunnel.diagnose.seeds.metrics.formats import text_samples
 
 EVENTS = Path(__file__).parent / "events" / "events.out.tfevents.0"
 """Written by `torch.utils.tensorboard.SummaryWriter`, with a text and a histogram among the scalars."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from windtunnel.diagnose.seeds import orders, store
+from windtunnel.diagnose.seeds import store
 
 COMMAND = [sys.executable, "-m", "windtunnel", "seeds", "--python", sys.executable]
 HANGS_ON_SEED_1 = """
@@ -207,7 +207,7 @@ def test_a_fork_that_outlives_the_script_is_waited_for(study, script):
 
 
 def test_what_a_run_leaves_running_is_stopped_however_it_ended(study, script, monkeypatch):
-    monkeypatch.setattr(orders, "LINGER_SECONDS", 0)
+    monkeypatch.setattr("windtunnel.diagnose.seeds.request.LINGER_SECONDS", 0)
     script("""
         import subprocess, sys
         print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid, file=open("pids", "a"))

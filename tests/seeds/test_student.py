@@ -2,7 +2,7 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from windtunnel.diagnose.seeds.student import chance_above, critical_value
+from windtunnel.diagnose.seeds.statistics import chance_above, critical_value
 
 DEGREES = [1, 2, 4, 9, 29, 500, 9999]
 

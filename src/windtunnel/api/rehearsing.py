@@ -24,13 +24,12 @@ from windtunnel.core.results.run import RunReport
 from windtunnel.core.units.counts import parse_amount, parse_count, read_option
 from windtunnel.core.world import World, make_machine, make_world
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, parse_steps
-from windtunnel.rehearsal.calibration import calibrate, encode_calibration, read_calibration
 from windtunnel.rehearsal.compare.batch import BatchChoice
-from windtunnel.rehearsal.compare.ranking import Comparison, rented_cards
-from windtunnel.rehearsal.fit.largest import Search
+from windtunnel.rehearsal.compare.ranking import CardComparison, rented_cards
 from windtunnel.rehearsal.fit.option import find_varied
+from windtunnel.rehearsal.fit.search import Search
 from windtunnel.rehearsal.inquiry import Inquiry, conduct
-from windtunnel.rehearsal.measure import as_calibration, measure_script
+from windtunnel.rehearsal.measure import as_calibration, calibrate, encode_calibration, measure_script, read_calibration
 from windtunnel.rehearsal.plan import Choices, Draft, check_global_batch, draft_plan, rehearse_plan
 from windtunnel.rehearsal.policy import read_policy
 from windtunnel.rehearsal.rehearse import Rehearsed
@@ -183,7 +182,7 @@ def _read_length(options: RehearsalOptions) -> Length:
     )
 
 
-def _read_comparison(options: RehearsalOptions, setup: Setup, search: Search | None) -> Comparison | None:
+def _read_comparison(options: RehearsalOptions, setup: Setup, search: Search | None) -> CardComparison | None:
     size = read_option("--global-batch", options.get("global_batch"), parse_count)
     if size and not search:
         raise InputError("--global-batch needs the script's option for the batch, as in --fit=--batch-size.")
@@ -195,7 +194,7 @@ def _read_comparison(options: RehearsalOptions, setup: Setup, search: Search | N
         )
     batch = BatchChoice(size, find_varied(search.option, setup.job), search.most) if search else None
     if not options.get("compare") and not names:
-        return Comparison([setup.gpu], batch) if size else None
+        return CardComparison([setup.gpu], batch) if size else None
     if search and not (size or terms.length.tokens or terms.length.epochs):
         raise InputError(
             "Steps of different batches cannot be compared. With --fit, give the size of the whole job "
@@ -207,7 +206,7 @@ def _read_comparison(options: RehearsalOptions, setup: Setup, search: Search | N
         cards = [setup.gpu, *rented_cards(terms)]
     elif not (cards := [find_gpu(name) for name in ",".join(names).replace(";", ",").split(",") if name.strip()]):
         raise InputError("--cards takes names with commas between them, such as l4,a100,h100.")
-    return Comparison(list({card.id: card for card in reversed(cards)}.values()), batch)
+    return CardComparison(list({card.id: card for card in reversed(cards)}.values()), batch)
 
 
 class _RehearsalFiles:

@@ -51,14 +51,14 @@ def run_seeds(script: PathLike, *arguments: object, **options: Unpack[SeedsOptio
     """Run a command with several seeds, and give its result's spread: `run_seeds("train.py", "--seed={seed}", n=5)`."""
     check_system()
     # Late, since these need POSIX.
-    from windtunnel.diagnose.seeds.request import Request, choose_metric, choose_seeds
+    from windtunnel.diagnose.seeds.request import StudyRequest, choose_metric, choose_seeds
     from windtunnel.diagnose.seeds.slurm import choose_sbatch_options
     from windtunnel.diagnose.seeds.study import run_study
 
     if options.get("format") and options.get("json"):
         raise InputError("Give --format or --json, not both.")
     metric_file, sbatch = options.get("metric_file"), _split_words(options.get("sbatch"), "--sbatch")
-    request = Request(
+    request = StudyRequest(
         job=make_job(command_words(script, arguments), options.get("m")),
         seeds=choose_seeds(options.get("n"), options.get("seeds")),
         metric=choose_metric(options.get("metric"), options.get("pattern"), options.get("pick") or "last"),

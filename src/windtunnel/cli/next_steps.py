@@ -213,7 +213,7 @@ def after_seeds(report: SeedsReport, typed: CommandLine) -> Iterator[NextStep]:
 
 
 def after_measure(report: MeasureReport, typed: CommandLine, saved: Path | None) -> NextStep:
-    from windtunnel.rehearsal.calibration import can_calibrate
+    from windtunnel.rehearsal.measure import can_calibrate
 
     run = replace(typed.keeping("--gpu", "--gpu-file", "--python"), command="run")
     if report.device == "cpu":

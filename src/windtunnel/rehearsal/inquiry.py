@@ -9,8 +9,8 @@ from windtunnel.analysis.cost.pricing import misplaced_prices
 from windtunnel.core.results.run import PARTIAL, RunReport
 from windtunnel.rehearsal.advising import add_advice
 from windtunnel.rehearsal.attempt import Output, Setup
-from windtunnel.rehearsal.compare.ranking import Comparison, add_comparison
-from windtunnel.rehearsal.fit.largest import Search, add_fit, find_largest_fit
+from windtunnel.rehearsal.compare.ranking import CardComparison, add_comparison
+from windtunnel.rehearsal.fit.search import Search, add_fit, find_largest_fit
 from windtunnel.rehearsal.policy import Policy, apply_policy
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import Rehearsed, observe_so_far, report_on
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 class Inquiry:
     setup: Setup
     search: Search | None = None
-    comparison: Comparison | None = None
+    comparison: CardComparison | None = None
     changes: tuple[str, ...] = ()
     policy: Policy = field(default_factory=Policy)
 

@@ -1,8 +1,10 @@
 """Which findings are left out and which fail the run: from the options, else from `[tool.windtunnel]`."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,19 @@ from windtunnel.core.results.codes import REGISTRY
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import RunReport
 from windtunnel.core.units.text import read_text
-from windtunnel.rehearsal.names import split_names, suggest
+
+
+def split_names(given: Sequence[str]) -> list[str]:
+    """The distinct names in options that may be repeated or hold lists, in lower case with hyphens."""
+    words = (word for each in given for word in re.split(r"[\s,;+]+", each.lower().replace("_", "-")))
+    return list(dict.fromkeys(filter(None, words)))
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    """A question that offers the nearest known name, or nothing."""
+    near = [each for each in known if name in each.split("-")] or get_close_matches(name[:80], known, 1)
+    return f" Did you mean {near[0]}?" if near else ""
+
 
 _FAILING = {"never": (), "error": ("error",), "warning": ("error", "warning")}
 _KEYS = ("gpu", "fail-on", "ignore")

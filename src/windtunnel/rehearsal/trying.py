@@ -14,7 +14,7 @@ from windtunnel.core.trace.notes import ChangeApplied
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.advising import add_advice, with_money
 from windtunnel.rehearsal.attempt import Setup
-from windtunnel.rehearsal.names import split_names, suggest
+from windtunnel.rehearsal.policy import split_names, suggest
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import observe, report_on
 

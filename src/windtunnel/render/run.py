@@ -23,6 +23,7 @@ from windtunnel.core.results.run import (
     TimeShare,
     Traffic,
 )
+from windtunnel.core.units.counts import counted
 from windtunnel.core.units.numbers import bytes_in_unit, format_bytes
 from windtunnel.render.advice import show_judgement, show_kernels, show_tried
 from windtunnel.render.cost import cost_rows, print_bill
@@ -138,7 +139,9 @@ def describe_host(host: Host, *, detail: bool = False) -> str:
 
 def _details(host: Host) -> list[str]:
     parts = ", ".join(f"{_about(size)} {_PARTS[name]}" for name, size in asdict(host.by_part).items() if size)
-    lines = [f"at the peak{' of each rank' * (host.ranks_per_machine > 1)}: {parts}; CUDA's libraries add to that"]
+    lines = [
+        f"at the peak{' of each rank' if host.ranks_per_machine > 1 else ''}: {parts}; CUDA's libraries add to that"
+    ]
     if host.checkpoint_basis == "state":
         frozen = (
             f", without {_about(host.frozen_weights_bytes)} that is not trained" if host.frozen_weights_bytes else ""
@@ -315,9 +318,9 @@ def _verdict(report: RunReport) -> Text:
         why = next((_DOUBTS[each.code] for each in report.findings if each.code in _DOUBTS), "see the findings")
         return plain(f"No verdict: fits on {card} so far, but {why}.", "bold yellow")
     if not memory.fits:
-        return plain(f"Does not fit on {card}{', narrowly' * memory.is_narrow}{doubt}.", "bold red")
+        return plain(f"Does not fit on {card}{', narrowly' if memory.is_narrow else ''}{doubt}.", "bold red")
     style = "bold yellow" if memory.is_narrow or doubt else "bold green"
-    return plain(f"Fits on {card}{', narrowly' * memory.is_narrow}{doubt}.", style)
+    return plain(f"Fits on {card}{', narrowly' if memory.is_narrow else ''}{doubt}.", style)
 
 
 def _summary(report: RunReport, *, detail: bool) -> Iterator[tuple[str, str | Text]]:
@@ -349,7 +352,7 @@ def _describe_steps(report: RunReport) -> str:
     if report.step_kind is None or not count:
         return f"no whole step, {stop}"
     kind = _STEP_KINDS[report.step_kind]
-    return f"{count:,} {kind}{'' if count == 1 else 'es' if kind.endswith('s') else 's'}, {stop}"
+    return f"{counted(count, kind)}, {stop}"
 
 
 def _print_peak(console: Console, memory: Memory, top: int | None) -> None:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.core.results.seeds import Comparison, SeedRun, SeedsReport, Spread
+from windtunnel.core.results.seeds import PairedComparison, SeedRun, SeedsReport, Spread
 from windtunnel.render.terminal import make_console, place, plain, print_findings
 
 _SEEDING = {
@@ -104,7 +104,7 @@ def _describe(spread: Spread | SeedsReport) -> str:
     return f"{_mean_and_std(spread)} over {seeds} seeds; 95% interval of the mean {low} to {high}"
 
 
-def _verdict(report: SeedsReport, test: Comparison) -> str:
+def _verdict(report: SeedsReport, test: PairedComparison) -> str:
     assert report.versus
     setting = shlex.join(report.versus.arguments)
     if test.significant is None or test.difference is None:
@@ -118,14 +118,14 @@ def _verdict(report: SeedsReport, test: Comparison) -> str:
     return f"{scope} difference is {judged} seed noise: {report.metric} is {change} with {setting}."
 
 
-def _test_line(test: Comparison) -> str | None:
+def _test_line(test: PairedComparison) -> str | None:
     if test.interval is None or test.p_value is None:
         return None
     low, high = (_rounded(end, _margin(test)) for end in test.interval)
     return f"Paired t-test on {test.pairs} seeds: {_p(test.p_value)}; 95% interval of the difference {low} to {high}."
 
 
-def _seeds_line(test: Comparison) -> str | None:
+def _seeds_line(test: PairedComparison) -> str | None:
     if test.significant is None or not _margin(test):
         return None
     if test.seeds_needed is None:
@@ -205,7 +205,7 @@ def _mean_and_std(spread: Spread | SeedsReport) -> str:
     return mean if spread.std is None else f"{mean} ± {_rounded(spread.std, spread.std)}"
 
 
-def _margin(test: Comparison) -> float:
+def _margin(test: PairedComparison) -> float:
     return (test.interval[1] - test.interval[0]) / 2 if test.interval else 0.0
 
 

@@ -3,13 +3,14 @@
 import re
 from pathlib import Path
 
+from windtunnel.core.paths import is_library
+
 Stack = list[tuple[str, int, str]]
 """File, line and function, innermost first."""
 
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread|Stack) .*most recent call first\):$)", re.M)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
-_NOT_THE_USERS = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3")
 _CRASHES = {
     "Segmentation fault": "SIGSEGV",
     "Bus error": "SIGBUS",
@@ -37,7 +38,9 @@ def read_crash(file: Path) -> str | None:
 
 def users_place(stack: Stack) -> tuple[str | None, int | None]:
     """The innermost file and line that are the user's own."""
-    return next(((file, line) for file, line, _ in stack if not _NOT_THE_USERS.search(file)), (None, None))
+    return next(
+        ((file, line) for file, line, _ in stack if not file.startswith("<") and not is_library(file)), (None, None)
+    )
 
 
 def _frames_of(thread: str) -> Stack:

@@ -1,6 +1,5 @@
 """The result of `seeds`, and the study that it saves."""
 
-import json
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +7,7 @@ import msgspec
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.common import Report, Status
+from windtunnel.core.results.saved import decode_saved
 
 STUDIES_FOLDER = "windtunnel-seeds"
 """In the working directory. It holds one folder a study, unless the user names another."""
@@ -55,7 +55,7 @@ class Spread(msgspec.Struct, frozen=True, kw_only=True):
     """The 95% t interval of the mean."""
 
 
-class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+class PairedComparison(msgspec.Struct, frozen=True, kw_only=True):
     """A two-sided paired t-test, over the seeds that have a value under both settings."""
 
     pairs: int
@@ -86,7 +86,7 @@ class SeedsReport(Report, frozen=True, kw_only=True):
     std: float | None
     interval: tuple[float, float] | None
     versus: Versus | None
-    comparison: Comparison | None
+    comparison: PairedComparison | None
     study: str
     python: str
     _nearest_metric: str | None = None
@@ -130,14 +130,12 @@ def read_study(path: Path) -> SavedStudy:
     """The study in a folder, or in its `study.json`."""
     file = path / STUDY_FILE if path.is_dir() else path
     try:
-        fields = json.loads(file.read_bytes())  # Unlike msgspec, it carries a path that is not valid UTF-8.
-        if fields["format"] > STUDY_FORMAT:
-            raise InputError(f"{file} was saved by a newer Windtunnel. Upgrade to read it.")
-        return msgspec.convert(fields, SavedStudy)
+        study = decode_saved(file.read_bytes(), SavedStudy, file, STUDY_FORMAT)
     except OSError as error:
         raise InputError(f"Cannot read the study {file}: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError):
-        raise InputError(f"{file} is not a study that `windtunnel seeds` saved, or it is damaged.") from None
+    if study is None:
+        raise InputError(f"{file} is not a study that `windtunnel seeds` saved, or it is damaged.")
+    return study
 
 
 def saved_studies(directory: Path) -> list[tuple[Path, SavedStudy]]:

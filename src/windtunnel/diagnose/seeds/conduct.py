@@ -2,20 +2,118 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.fix import Fix
+from windtunnel.core.units.counts import counted
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.diagnose.seeds import slurm
-from windtunnel.diagnose.seeds.gpus import Gpu, visible_gpus
-from windtunnel.diagnose.seeds.local import run_locally
-from windtunnel.diagnose.seeds.orders import Run, make_order, plan_runs
-from windtunnel.diagnose.seeds.outcome import Outcome, read_outcome
+from windtunnel.diagnose.seeds.outcome import RunOutcome, read_outcome
 from windtunnel.diagnose.seeds.records import Order
-from windtunnel.diagnose.seeds.request import Request
+from windtunnel.diagnose.seeds.request import PlannedRun, StudyRequest, make_order, plan_runs
 from windtunnel.runtime import Interpreter
+from windtunnel.runtime.signals import uninterrupted
+
+
+@dataclass(frozen=True)
+class VisibleGpu:
+    id: str
+    """As CUDA_VISIBLE_DEVICES takes it."""
+    model: str | None = None
+
+
+def visible_gpus() -> list[VisibleGpu]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return _installed_gpus()
+    gpus = []
+    for entry in map(str.strip, listed.split(",")):
+        if not (entry.isdigit() or entry.startswith(("GPU-", "MIG-"))):
+            break  # As CUDA does, which is how -1 hides them all.
+        gpus.append(VisibleGpu(entry))
+    return gpus
+
+
+def _installed_gpus() -> list[VisibleGpu]:
+    """By UUID, since NVML and CUDA number the cards differently."""
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return [
+                VisibleGpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)) for handle in handles
+            ]
+        finally:
+            pynvml.nvmlShutdown()
+    return []
+
+
+@dataclass(frozen=True)
+class _Running:
+    run: PlannedRun
+    gpu: str | None
+    keeper: subprocess.Popen[bytes]
+
+
+def run_locally(
+    runs: Iterable[PlannedRun],
+    order_for: Callable[[PlannedRun, str | None], Order],
+    *,
+    jobs: int,
+    gpus: list[str],
+    lock: int,
+) -> Generator[PlannedRun, None, None]:
+    """Yield each run as it ends. `runs` is drawn on only when a place is free, and closing this stops those going."""
+    waiting = iter(runs)
+    going: dict[IO[bytes], _Running] = {}
+    try:
+        while True:
+            while len(going) < jobs and (run := next(waiting, None)):
+                taken = [other.gpu for other in going.values()]
+                gpu = min(gpus, key=taken.count, default=None)
+                with uninterrupted():
+                    run.folder.begin(order_for(run, gpu))
+                    keeper = _start_keeper(run, lock)
+                    assert keeper.stdout
+                    going[keeper.stdout] = _Running(run, gpu, keeper)
+            if not going:
+                return
+            for pipe in select.select(list(going), [], [])[0]:
+                ended = going.pop(pipe)
+                ended.keeper.communicate()
+                yield ended.run
+    finally:
+        with uninterrupted(), contextlib.ExitStack() as waits:
+            for other in going.values():
+                assert other.keeper.stdin
+                waits.enter_context(other.keeper)
+                other.keeper.stdin.close()
+
+
+def _start_keeper(run: PlannedRun, lock: int) -> subprocess.Popen[bytes]:
+    """Its input closes when we stop or are killed, and its output when it has ended."""
+    with run.folder.log.open("ab") as log:
+        return subprocess.Popen(
+            # Started in the user's directory, `-m` would let their `select.py` or `signal.py` hide Python's.
+            [sys.executable, "-m", "windtunnel.diagnose.seeds.keeper", run.folder.path],
+            cwd=run.folder.path,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+
 
 Tell = Callable[[str], None]
 """Takes a line of progress."""
@@ -23,14 +121,14 @@ Tell = Callable[[str], None]
 _RUNS_TO_DOUBT_THE_METRIC = 2
 
 
-class Conductor:
-    def __init__(self, request: Request, study: Path, python: Interpreter, tell: Tell) -> None:
+class Scheduler:
+    def __init__(self, request: StudyRequest, study: Path, python: Interpreter, tell: Tell) -> None:
         self._request, self._study, self._python, self._tell = request, study, python, tell
         self._runs = plan_runs(request, study)
-        self._outcomes: dict[Run, Outcome] = {}
+        self._outcomes: dict[PlannedRun, RunOutcome] = {}
         self.findings: list[Finding] = []
 
-    def conduct(self, lock: int) -> list[Outcome]:
+    def conduct(self, lock: int) -> list[RunOutcome]:
         # The queue is asked first: a job that leaves it a moment later has its ending seen below.
         queued = slurm.still_queued([run for run in self._runs if not run.folder.ending()])
         self._reuse_ended()
@@ -55,7 +153,7 @@ class Conductor:
                 if not (self._request.retry_failed and outcome.result.status in ("failed", "no-metric")):
                     self._outcomes[run] = outcome
 
-    def _run_here(self, waiting: list[Run], lock: int) -> None:
+    def _run_here(self, waiting: list[PlannedRun], lock: int) -> None:
         jobs = min(self._request.jobs or 1, len(waiting))
         gpus = visible_gpus() if self._request.is_parallel and waiting else []
         self.findings += _gpu_findings(gpus, jobs)
@@ -65,7 +163,7 @@ class Conductor:
             for run in ended:
                 self._record(run)
 
-    def _await_cluster(self, queued: list[Run]) -> None:
+    def _await_cluster(self, queued: list[PlannedRun]) -> None:
         if not queued:
             return
         names = sorted({str(order.slurm_name) for run in queued if (order := run.folder.order())})
@@ -82,14 +180,14 @@ class Conductor:
         statuses = [outcome.result.status for outcome in self._outcomes.values()]
         return statuses.count("no-metric") >= _RUNS_TO_DOUBT_THE_METRIC and not {"ok", "nan"} & set(statuses)
 
-    def _order(self, run: Run, gpu: str | None = None) -> Order:
+    def _order(self, run: PlannedRun, gpu: str | None = None) -> Order:
         return make_order(run, self._request, self._python, gpu)
 
-    def _announce(self, run: Run) -> Run:
+    def _announce(self, run: PlannedRun) -> PlannedRun:
         self._tell(f"{run.label}: started, with its output in {run.folder.log}")
         return run
 
-    def _record(self, run: Run) -> None:
+    def _record(self, run: PlannedRun) -> None:
         outcome = self._outcomes[run] = read_outcome(run, self._request)
         result = outcome.result
         said = result.reason or f"{self._request.metric.name} {result.value:.6g}"
@@ -97,10 +195,10 @@ class Conductor:
         self._tell(f"{run.label}: {said} ({took}{len(self._outcomes)} of {len(self._runs)})")
 
 
-def _gpu_findings(gpus: list[Gpu], jobs: int) -> list[Finding]:
+def _gpu_findings(gpus: list[VisibleGpu], jobs: int) -> list[Finding]:
     findings = []
     if 0 < len(gpus) < jobs:
-        message = f"{jobs} runs at a time shared {len(gpus)} GPU{'s' * (len(gpus) > 1)}, and so its memory and speed."
+        message = f"{jobs} runs at a time shared {counted(len(gpus), 'GPU')}, and so its memory and speed."
         findings.append(Finding(code="gpu-shared", severity="info", message=message))
     if len(models := {gpu.model for gpu in gpus[:jobs]}) > 1:
         findings.append(

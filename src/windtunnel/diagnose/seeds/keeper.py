@@ -14,8 +14,7 @@ import time
 from pathlib import Path
 
 from windtunnel.core.scratch import Config
-from windtunnel.diagnose.seeds.metric_files import MetricFiles
-from windtunnel.diagnose.seeds.records import Ending, Order, RunFolder
+from windtunnel.diagnose.seeds.records import Ending, MetricFiles, Order, RunFolder
 from windtunnel.runtime.job import SLURM_PROGRAMS
 from windtunnel.runtime.scratch import attach, scratch_folder
 from windtunnel.runtime.supervisor import Launch, Supervisor, supervise

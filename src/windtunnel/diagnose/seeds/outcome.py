@@ -13,31 +13,29 @@ import msgspec
 from windtunnel.core.results.seeds import SeedRun
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.core.units.text import read_lines
-from windtunnel.diagnose.seeds.metric_files import find_files
 from windtunnel.diagnose.seeds.metrics import NoMetricError, Reading, read_metric
-from windtunnel.diagnose.seeds.orders import Run, metric_path
-from windtunnel.diagnose.seeds.records import Ending, Note, Order
-from windtunnel.diagnose.seeds.request import Request
+from windtunnel.diagnose.seeds.records import Ending, Order, SeedingNote, find_files
+from windtunnel.diagnose.seeds.request import PlannedRun, StudyRequest, metric_path
 
 _TAIL_BYTES = 65_536
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?[\w.]*(?:Error|Exception)\b")
 
 
 @dataclass(frozen=True)
-class Outcome:
-    run: Run
+class RunOutcome:
+    run: PlannedRun
     result: SeedRun
     reading: Reading | None = None
-    notes: list[Note] = field(default_factory=list)
+    notes: list[SeedingNote] = field(default_factory=list)
     ending: Ending | None = None
     nearest_metric: str | None = None
 
 
-def read_outcome(run: Run, request: Request, *, reused: bool = False) -> Outcome:
+def read_outcome(run: PlannedRun, request: StudyRequest, *, reused: bool = False) -> RunOutcome:
     folder = run.folder
     order, ending = folder.order(), folder.ending()
     if order is None:
-        return Outcome(run, SeedRun(seed=run.seed, status="unfinished", reason="it has not been started"))
+        return RunOutcome(run, SeedRun(seed=run.seed, status="unfinished", reason="it has not been started"))
     result = SeedRun(
         seed=run.seed,
         status="unfinished",
@@ -64,7 +62,7 @@ def read_outcome(run: Run, request: Request, *, reused: bool = False) -> Outcome
             changes = {"read_from": reading.text} | _judge(reading)
         except NoMetricError as error:
             changes, nearest = {"status": "no-metric", "reason": str(error)}, error.nearest
-    return Outcome(run, msgspec.structs.replace(result, **changes), reading, folder.notes(), ending, nearest)
+    return RunOutcome(run, msgspec.structs.replace(result, **changes), reading, folder.notes(), ending, nearest)
 
 
 def _judge(reading: Reading) -> dict[str, object]:
@@ -74,7 +72,7 @@ def _judge(reading: Reading) -> dict[str, object]:
     return {"status": "nan", "reason": f"{reading.name} is {reading.value}"}
 
 
-def _metric_files(run: Run, request: Request, order: Order, ending: Ending) -> list[Path]:
+def _metric_files(run: PlannedRun, request: StudyRequest, order: Order, ending: Ending) -> list[Path]:
     assert request.metric_file
     path = str(metric_path(run, request))
     if ending.metric_files and order.metric_file == path:
@@ -90,7 +88,7 @@ def _metric_files(run: Run, request: Request, order: Order, ending: Ending) -> l
     return files
 
 
-def _why_unfinished(run: Run, order: Order) -> str:
+def _why_unfinished(run: PlannedRun, order: Order) -> str:
     if order.slurm_name is None:
         return "it was stopped before it ended"
     logs = (run.folder.path.parent.parent / "slurm" / order.slurm_name).glob("*_log.out")

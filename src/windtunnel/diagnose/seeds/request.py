@@ -1,23 +1,27 @@
-"""What the user asks of a study, checked before any run starts."""
+"""What the user asks of a study, and from that its runs, each with its command and environment."""
 
+import hashlib
+import json
+import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.seeds import Pick, Seeding
 from windtunnel.diagnose.seeds.metrics import Metric
-from windtunnel.diagnose.seeds.statistics import MOST_SEEDS
-from windtunnel.runtime import Job
+from windtunnel.diagnose.seeds.records import Order, RunFolder
+from windtunnel.diagnose.seeds.statistics import MAX_SEEDS
+from windtunnel.runtime import Interpreter, Job
 
 DEFAULT_COUNT = 5
-_LARGEST_SEED = 2**32 - 1  # NumPy and PYTHONHASHSEED take no more.
+_MAX_SEED = 2**32 - 1  # NumPy and PYTHONHASHSEED take no more.
 _NEAR_PLACEHOLDER = re.compile(r"(?:\$\{|\{+) *(?:seed|dir) *\}+", re.I)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class StudyRequest:
     job: Job
     seeds: tuple[int, ...] = tuple(range(DEFAULT_COUNT))
     metric: Metric
@@ -92,14 +96,14 @@ def choose_seeds(count: int | None, listed: str | None) -> tuple[int, ...]:
 
 def _seed_range(part: str) -> range:
     match = re.fullmatch(r"(\d{1,10})(?:-(\d{1,10}))?", part)
-    if not match or not int(match[1]) <= int(match[2] or match[1]) <= _LARGEST_SEED:
-        raise InputError(f"--seeds takes whole numbers from 0 to {_LARGEST_SEED}, like 1,2,3 or 41-45, not {part!r}.")
+    if not match or not int(match[1]) <= int(match[2] or match[1]) <= _MAX_SEED:
+        raise InputError(f"--seeds takes whole numbers from 0 to {_MAX_SEED}, like 1,2,3 or 41-45, not {part!r}.")
     return range(int(match[1]), int(match[2] or match[1]) + 1)
 
 
 def _check_count(count: int) -> None:
-    if not 2 <= count <= MOST_SEEDS:
-        raise InputError(f"A study takes from 2 to {MOST_SEEDS:,} seeds, not {count:,}. A spread needs at least two.")
+    if not 2 <= count <= MAX_SEEDS:
+        raise InputError(f"A study takes from 2 to {MAX_SEEDS:,} seeds, not {count:,}. A spread needs at least two.")
 
 
 def choose_metric(name: str | None, pattern: str | None, pick: Pick) -> Metric:
@@ -122,3 +126,71 @@ def _compile_pattern(text: str) -> re.Pattern[str]:
     if pattern.groups != 1 and "value" not in pattern.groupindex:
         raise InputError(r"--pattern needs one group, around the number, as in 'score (\S+)', or one named `value`.")
     return pattern
+
+
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(seed|dir)\}")  # `${seed}` is Hydra's.
+LINGER_SECONDS = 30.0  # What a script leaves running may be uploading its logs.
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    seed: int
+    added: tuple[str, ...]
+    """The arguments of `--versus`. Empty for the baseline."""
+    folder: RunFolder
+
+    @property
+    def label(self) -> str:
+        return f"seed {self.seed}" + (" (versus)" if self.added else "")
+
+    def fill(self, text: str) -> str:
+        values = {"seed": str(self.seed), "dir": str(self.folder.files)}
+        return _PLACEHOLDER.sub(lambda match: values[match[1]], text)
+
+
+def plan_runs(request: StudyRequest, study: Path) -> list[PlannedRun]:
+    """Seed by seed, so that a study cut short has whole pairs."""
+    settings = [(), request.versus] if request.versus else [()]
+    return [
+        PlannedRun(seed, added, RunFolder(study / _setting_name(added) / f"seed-{seed}"))
+        for seed in request.seeds
+        for added in settings
+    ]
+
+
+def _setting_name(added: tuple[str, ...]) -> str:
+    if not added:
+        return "baseline"
+    readable = "-".join(re.findall(r"[A-Za-z0-9.]+", " ".join(added)))[:40]
+    return f"versus-{readable}-{hashlib.sha256(json.dumps(added).encode()).hexdigest()[:8]}"
+
+
+def make_order(run: PlannedRun, request: StudyRequest, python: Interpreter, gpu: str | None = None) -> Order:
+    job = replace(request.job, arguments=tuple(map(run.fill, request.job.arguments + run.added)))
+    environment = {
+        "WINDTUNNEL_SEED": str(run.seed),
+        "WINDTUNNEL_RUN_DIR": str(run.folder.files),
+        "WINDTUNNEL_STARTED_IN": os.getcwd(),
+        "WINDTUNNEL_SEEDING": request.seeding,
+        # Or the log would have standard error ahead of earlier output, and lose the last lines in a crash.
+        "PYTHONUNBUFFERED": "1",
+    }
+    if request.seeding != "placeholder" and "PYTHONHASHSEED" not in os.environ:
+        environment["PYTHONHASHSEED"] = str(run.seed)
+    if not job.is_python:
+        environment["PATH"] = python.search_path(os.environ.get("PATH", os.defpath))
+    if gpu is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = gpu
+    return Order(
+        command=job.command(python.path),
+        directory=os.getcwd(),
+        environment=environment | {name: run.fill(value) for name, value in job.environment.items()},
+        metric_file=metric_path(run, request),
+        alone=not request.is_parallel,
+        time_limit_seconds=request.time_limit_seconds,
+        linger_seconds=LINGER_SECONDS,
+    )
+
+
+def metric_path(run: PlannedRun, request: StudyRequest) -> str | None:
+    return request.metric_file and os.path.abspath(os.path.expanduser(run.fill(request.metric_file)))

@@ -17,8 +17,8 @@ import msgspec
 
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.diagnose.seeds.keeper import keep
-from windtunnel.diagnose.seeds.orders import Run
 from windtunnel.diagnose.seeds.records import Order
+from windtunnel.diagnose.seeds.request import PlannedRun
 from windtunnel.runtime.signals import uninterrupted
 
 POLL_SECONDS = 1.0
@@ -26,7 +26,7 @@ QUEUE_EVERY_SECONDS = 30.0
 # An ending written on a node may take this long to show here: it is how long NFS remembers a folder by default.
 FILE_DELAY_SECONDS = 60.0
 _QUEUE_TIMEOUT_SECONDS = 120
-_MOST_QUEUE_FAILURES = 20
+_MAX_QUEUE_FAILURES = 20
 _SHORT_OPTIONS = {
     "A": "account",
     "C": "constraint",
@@ -89,8 +89,8 @@ def check_slurm() -> None:
 
 
 def submit(
-    runs: Sequence[Run],
-    order_for: Callable[[Run], Order],
+    runs: Sequence[PlannedRun],
+    order_for: Callable[[PlannedRun], Order],
     study: Path,
     options: dict[str, str | bool],
     jobs: int | None,
@@ -127,7 +127,7 @@ def submit(
             raise InputError(f"Slurm refused the job: {' '.join(str(error).split())}. Check --sbatch.") from None
 
 
-def still_queued(runs: Sequence[Run]) -> list[Run]:
+def still_queued(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
     """Those that the cluster is running or has yet to."""
     orders = [(run, order) for run in runs if (order := run.folder.order()) and order.slurm_name]
     tasks = _queued_tasks({str(order.slurm_name) for _, order in orders}) if orders else set()
@@ -154,7 +154,7 @@ def _queued_tasks(names: set[str]) -> set[tuple[str, int]]:
     return {(name, int(index) if index.isdigit() else 0) for name, index in rows}  # A lone job has no index.
 
 
-def await_runs(runs: Sequence[Run]) -> Iterator[Run]:
+def await_runs(runs: Sequence[PlannedRun]) -> Iterator[PlannedRun]:
     """Yield each run when it has ended, or its job has gone without an ending."""
     last_seen = dict.fromkeys(runs, time.monotonic())
     asked, failures = time.monotonic(), 0
@@ -166,7 +166,7 @@ def await_runs(runs: Sequence[Run]) -> Iterator[Run]:
                 last_seen.update(dict.fromkeys(still_queued(list(last_seen)), asked))
                 gone, failures = [run for run, seen in last_seen.items() if asked - seen > FILE_DELAY_SECONDS], 0
             except NoVerdictError:  # A busy controller often fails to answer.
-                if (failures := failures + 1) >= _MOST_QUEUE_FAILURES:
+                if (failures := failures + 1) >= _MAX_QUEUE_FAILURES:
                     raise
         for run in [run for run in last_seen if run in gone or run.folder.ending()]:
             del last_seen[run]

@@ -9,10 +9,10 @@ import msgspec
 from windtunnel.core.errors import InputError
 from windtunnel.core.results.common import Finding, by_severity
 from windtunnel.core.results.seeds import SavedStudy, SeedsReport, Spread, Versus
-from windtunnel.diagnose.seeds.conduct import Conductor, Tell
+from windtunnel.diagnose.seeds.conduct import Scheduler, Tell
 from windtunnel.diagnose.seeds.findings import find_all
-from windtunnel.diagnose.seeds.outcome import Outcome
-from windtunnel.diagnose.seeds.request import Request
+from windtunnel.diagnose.seeds.outcome import RunOutcome
+from windtunnel.diagnose.seeds.request import StudyRequest
 from windtunnel.diagnose.seeds.slurm import check_slurm
 from windtunnel.diagnose.seeds.statistics import compare, summarise
 from windtunnel.diagnose.seeds.store import choose_study, locked, save_study
@@ -21,7 +21,7 @@ from windtunnel.runtime.interpreter import choose_for_job
 from windtunnel.runtime.signals import interruptible
 
 
-def run_study(request: Request, tell: Tell) -> SeedsReport:
+def run_study(request: StudyRequest, tell: Tell) -> SeedsReport:
     """Run what the study still lacks, and report on all of it."""
     if request.sbatch is not None:
         check_slurm()
@@ -36,7 +36,7 @@ def run_study(request: Request, tell: Tell) -> SeedsReport:
         raise InputError(f"Cannot use {place}: {error.strerror or error}. {advice}.") from error
 
 
-def _run(request: Request, python: Interpreter, tell: Tell) -> SeedsReport:
+def _run(request: StudyRequest, python: Interpreter, tell: Tell) -> SeedsReport:
     saved = SavedStudy(
         script=None if request.job.script is None else str(request.job.script),
         module=request.job.module,
@@ -56,7 +56,7 @@ def _run(request: Request, python: Interpreter, tell: Tell) -> SeedsReport:
         tell(f"{finding.message} {finding.fix}")
     with interruptible(), locked(folder) as lock:
         save_study(folder, saved)
-        conductor = Conductor(request, folder, python, tell)
+        conductor = Scheduler(request, folder, python, tell)
         try:
             outcomes = conductor.conduct(lock)
         except KeyboardInterrupt:
@@ -68,8 +68,8 @@ def _run(request: Request, python: Interpreter, tell: Tell) -> SeedsReport:
 
 
 def _report(
-    request: Request,
-    outcomes: list[Outcome],
+    request: StudyRequest,
+    outcomes: list[RunOutcome],
     baseline: Spread,
     findings: list[Finding],
     folder: Path,

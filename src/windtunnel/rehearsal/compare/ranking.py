@@ -23,7 +23,7 @@ _MIN_LIKE_WORK = 0.7
 
 
 @dataclass(frozen=True)
-class Comparison:
+class CardComparison:
     cards: Sequence[Gpu]
     batch: BatchChoice | None = None
 
@@ -36,7 +36,7 @@ def rented_cards(terms: Terms) -> list[Gpu]:
 
 
 def add_comparison(
-    report: RunReport, rehearsed: Rehearsed, comparison: Comparison, progress: Progress = SILENT
+    report: RunReport, rehearsed: Rehearsed, comparison: CardComparison, progress: Progress = SILENT
 ) -> RunReport:
     """`report` is on `rehearsed`, and stays about that card."""
     stage, assumptions = Stage(rehearsed, progress), report.assumptions

@@ -16,7 +16,7 @@ from windtunnel.core.hardware import Gpu
 from windtunnel.core.trace.entries import Alloc, Entry, Free, Launch
 from windtunnel.rehearsal.attempt import Attempt
 
-LARGEST_VALUE = 1 << 30
+MAX_VALUE = 1 << 30
 # A trace is replayed a dozen times for each forecast, so a long one is cut to its first steps.
 _MOST_ENTRIES, _FEW_STEPS = 80_000, 4
 _LEAST_PAIRED_SHARE = 0.9
@@ -99,7 +99,7 @@ class Forecast:
 
     def largest_on(self, gpu: Gpu) -> int:
         ceiling = self.largest_within(usable_bytes(gpu))
-        if not self._is_paired or ceiling in (0, LARGEST_VALUE):
+        if not self._is_paired or ceiling in (0, MAX_VALUE):
             return ceiling
         return _last_true(lambda value: value <= ceiling and self._is_served(value, gpu), ceiling, ceiling // 32)
 
@@ -127,9 +127,9 @@ def _last_true(holds: Callable[[int], bool], start: int, stride: int = 1) -> int
     """A value that holds while the next does not, found by striding out from `start`. Zero where none holds."""
     low = high = start
     stride = max(stride, 1)
-    while high < LARGEST_VALUE and holds(high):
-        low, high, stride = high, min(high + stride, LARGEST_VALUE), stride * 4
-    if high == LARGEST_VALUE and holds(high):
+    while high < MAX_VALUE and holds(high):
+        low, high, stride = high, min(high + stride, MAX_VALUE), stride * 4
+    if high == MAX_VALUE and holds(high):
         return high
     while low and (low == high or not holds(low)):
         low, high, stride = max(low - stride, 0), low, stride * 2

@@ -40,7 +40,7 @@ class Varied:
 def likely_batch_option(job: Job) -> str | None:
     """What `--fit` would be given: from the script's arguments, else from the options that its source declares."""
     names = [
-        name + "=" * (name[:1] != "-")
+        name if name[:1] == "-" else f"{name}="
         for word in (*job.variables, *job.arguments)
         for name in [word.partition("=")[0]]
         if word.startswith("-") or "=" in word

@@ -1,17 +1,128 @@
-"""The script of a plan."""
+"""The script of a plan, from the choices of the user, checked against the model and with the defaults filled in."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, get_args
 
 import jinja2
 from msgspec.structs import asdict
 
-from windtunnel.core.results.run import Plan, Task
-from windtunnel.rehearsal.plan.choices import Choices, settle
-from windtunnel.rehearsal.plan.lookup import find_model, require
-from windtunnel.rehearsal.plan.model import Model
+from windtunnel.core.errors import InputError
+from windtunnel.core.results.run import Attention, Optimizer, Plan, Precision, Sharding, Task
+from windtunnel.rehearsal.plan.model import Model, find_model, require
 from windtunnel.runtime import Interpreter
+
+_USUAL_SEQ, _USUAL_IMAGE_SIZE, _USUAL_LORA_RANK = 1024, 224, 16
+_USUAL_TEXT_BATCH, _USUAL_IMAGE_BATCH = 1, 32
+_HALF_TYPES = ("auto", "bf16", "fp16")
+_OTHER_NAMES = {
+    "float32": "fp32", "32": "fp32", "bfloat16": "bf16", "float16": "fp16", "16": "fp16", "half": "fp16",
+    "amp": "auto-mixed", "mixed": "auto-mixed", "16-mixed": "fp16-mixed", "16-true": "fp16-true",
+    "adamw8bit": "adamw-8bit", "adamw-bnb-8bit": "adamw-8bit", "adamw-torch": "adamw", "adamw-torch-fused": "adamw",
+    "zero3": "fsdp", "zero-3": "fsdp", "zero-2": "zero2", "fsdp2": "fsdp", "full": "fsdp", "hsdp": "hybrid",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """The options of a plan, as typed. None is the default."""
+
+    task: str | None = None
+    inference: bool = False
+    batch_size: int | None = None
+    seq: int | None = None
+    image_size: int | None = None
+    accumulate: int = 1
+    precision: str | None = None
+    optimizer: str | None = None
+    lora: bool = False
+    qlora: bool = False
+    lora_rank: int | None = None
+    lora_targets: str | None = None
+    checkpointing: bool = False
+    sharding: str | None = None
+    attention: str | None = None
+    compile: bool = False
+    trust_remote_code: bool = False
+
+
+def settle(choices: Choices, model: Model, gpu_count: int) -> Plan:
+    task = _one_of("--task", choices.task, get_args(Task)) or model.usual_task()
+    is_image = task == "image-classification"
+    has_adapter = choices.lora or choices.qlora or choices.lora_rank is not None or choices.lora_targets is not None
+    sharding = _one_of("--sharding", choices.sharding, get_args(Sharding))
+    optimizer = _one_of("--optimizer", choices.optimizer, get_args(Optimizer))
+    targets = re.findall(r"[^\s,;+]+", choices.lora_targets or "")
+    plan = Plan(
+        model=model.name,
+        library=model.library,
+        task=task,
+        inference=choices.inference,
+        batch_size=choices.batch_size or (_USUAL_IMAGE_BATCH if is_image else _USUAL_TEXT_BATCH),
+        seq=None if is_image else choices.seq or min(model.longest_seq or _USUAL_SEQ, _USUAL_SEQ),
+        image_size=choices.image_size or model.image_size or _USUAL_IMAGE_SIZE if is_image else None,
+        accumulate=choices.accumulate,
+        precision=_precision(choices.precision, trains_all_weights=not (has_adapter or choices.inference)),
+        optimizer=None if choices.inference else optimizer or "adamw",
+        adapter="qlora" if choices.qlora else "lora" if has_adapter else None,
+        lora_rank=choices.lora_rank or _USUAL_LORA_RANK if has_adapter else None,
+        lora_targets=None if targets in ([], ["all-linear"]) else targets,
+        checkpointing=choices.checkpointing,
+        sharding=sharding or ("ddp" if gpu_count > 1 and not choices.inference else None),
+        attention=_one_of("--attention", choices.attention, get_args(Attention)),
+        compile=choices.compile,
+    )
+    if conflict := next(
+        (message for message, holds in _conflicts(choices, plan, model, gpu_count).items() if holds), ""
+    ):
+        raise InputError(conflict)
+    return plan
+
+
+def _conflicts(choices: Choices, plan: Plan, model: Model, gpu_count: int) -> Mapping[str, object]:
+    is_sharded, longest = plan.sharding not in (None, "ddp"), model.longest_seq
+    for_training = choices.optimizer or plan.adapter or plan.checkpointing or plan.sharding or plan.accumulate > 1
+    return {
+        "--inference takes no --optimizer, --accumulate, --checkpointing, --sharding or adapter. Leave them out.": (
+            plan.inference and for_training
+        ),
+        "plan serves a model from one GPU. Leave out --gpus with --inference.": plan.inference and gpu_count > 1,
+        "--sharding needs several GPUs. Say how many with --gpus.": plan.sharding and gpu_count == 1,
+        f"{model.name} takes images. Give --image-size instead of --seq.": choices.seq and not plan.seq,
+        f"This plan gives {model.name} tokens. Give --seq instead of --image-size.": (
+            choices.image_size and not plan.image_size
+        ),
+        "A timm model is an image classifier. Leave out --task.": plan.library == "timm" and plan.seq,
+        "plan puts adapters on transformers models only. Leave out --lora and --qlora.": (
+            plan.library == "timm" and plan.adapter
+        ),
+        "plan does not shard 4-bit weights. Use --sharding ddp, or --lora.": plan.adapter == "qlora" and is_sharded,
+        f"{plan.optimizer} does not work on sharded weights. Use adamw, or --sharding ddp.": (
+            is_sharded and plan.optimizer in ("adamw-8bit", "adafactor")
+        ),
+        f"{model.name} has positions for {longest} tokens, and would fail on {plan.seq}. Lower --seq.": (
+            plan.seq and longest and plan.seq > longest and model.has_position_table
+        ),
+    }
+
+
+def _precision(given: str | None, *, trains_all_weights: bool) -> Any:
+    """A bare 16-bit type means what it usually does: fp32 master weights only where they are all trained."""
+    name = _one_of("--precision", given, (*_HALF_TYPES, *get_args(Precision))) or "auto"
+    return f"{name}-{'mixed' if trains_all_weights else 'true'}" if name in _HALF_TYPES else name
+
+
+def _one_of(option: str, given: str | None, known: tuple[str, ...]) -> Any:
+    if given is None:
+        return None
+    name = given.strip().lower().replace("_", "-")
+    if (name := _OTHER_NAMES.get(name, name)) not in known:
+        raise InputError(f"{option} takes {', '.join(known[:-1])} or {known[-1]}, not {given[:40]!r}.")
+    return name
+
 
 _CLASSES: dict[Task, str] = {
     "causal-lm": "AutoModelForCausalLM",
@@ -59,7 +170,7 @@ def draft_plan(name: str, choices: Choices, interpreter: Interpreter, gpu_count:
 
 
 def write_script(plan: Plan, model: Model, *, trust_remote_code: bool = False) -> str:
-    """Text from outside enters the script only through `literal`, so it stays text."""
+    """The plan's script. Text from outside enters it only through `literal`, so it stays text."""
     half, _, kind = plan.precision.partition("-")
     is_sharded = plan.sharding not in (None, "ddp")
     autocasts = kind == "mixed" or (kind == "true" and plan.adapter is not None)

@@ -1,15 +1,16 @@
 """A run's training history: what `--save` stores, and what `--against` and `--versus` compare."""
 
 import itertools
-import json
 import os
 import shlex
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from windtunnel.core.errors import InputError, NoVerdictError
+from windtunnel.core.results.saved import decode_saved
 from windtunnel.core.secrets import mask_command
 from windtunnel.core.units.text import read_text
 from windtunnel.diagnose.repro.records import Record, Run
@@ -152,14 +153,11 @@ def save_history(history: History, file: Path) -> None:
 
 
 def load_history(file: Path) -> History:
-    try:
-        fields = json.loads(read_text(file, _LARGEST_FILE_BYTES))
-        if fields["kind"] == _KIND and fields["format"] > FORMAT:
-            raise InputError(f"{file} was saved by a newer Windtunnel. Upgrade to read it.")
-        if (history := msgspec.convert(fields, History)).steps and history.kind == _KIND:
+    text = read_text(file, _LARGEST_FILE_BYTES)
+    history = decode_saved(text, History, file, FORMAT) if _KIND in text else None
+    if history and history.steps and history.kind == _KIND:
+        with suppress(ValueError):
             if arguments := history.setup.get("arguments"):  # Version 0.1 stored them as they were.
                 history.setup["arguments"] = shlex.join(mask_command(shlex.split(arguments)))
             return history
-    except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError):
-        pass
     raise InputError(f"{file} is not a run that `windtunnel repro --save` wrote, or it is damaged.")

@@ -1,20 +1,134 @@
-"""From a script to its measured figures, and the prediction for the same card."""
+"""`windtunnel measure`: a few steps on the real device beside the prediction, and the calibration that it saves."""
 
+import json
 import platform
+import re
+import shlex
 from collections.abc import Callable, Iterator
 from datetime import date
+from pathlib import Path
 from statistics import median
+from typing import Literal
+
+import msgspec
 
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.hardware import Gpu, find_gpu
+from windtunnel.core.hardware.gpu import CalibratedGpu
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.fix import Fix
+from windtunnel.core.results.guard import GuardReport
 from windtunnel.core.results.measure import WARM_UP_STEPS, Calibration, MeasureReport, Readings
 from windtunnel.core.results.run import RunReport
+from windtunnel.core.results.saved import decode_saved
 from windtunnel.core.secrets import mask_command
+from windtunnel.core.units.text import read_text
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, rehearse
-from windtunnel.rehearsal.measure.probe import Probed, probe
-from windtunnel.runtime import Interpreter, Job, Limits, Output, SandboxPolicy
+from windtunnel.runtime import Interpreter, Job, Limits, Output, SandboxPolicy, explain_cut, run_child
+
+_FORMAT, _MAX_BYTES = 1, 1 << 20
+# Beyond this factor the measurement is of something else than the kernels, such as a starving loader.
+_MAX_SCALE = 3
+
+
+def read_calibration(path: Path) -> Calibration:
+    saved = decode_saved(read_text(path, _MAX_BYTES), Calibration, path, _FORMAT, key="windtunnel_calibration")
+    if saved is None:
+        raise InputError(f"{path} is not a whole calibration. Make one with `windtunnel measure --save`.")
+    return msgspec.structs.replace(saved, job=mask_command(saved.job))  # Version 0.1 stored them as they were.
+
+
+def encode_calibration(calibration: Calibration) -> bytes:
+    return json.dumps(msgspec.to_builtins(calibration), indent=2).encode() + b"\n"
+
+
+def can_calibrate(measured: Readings, predicted: Readings | None) -> bool:
+    scale = _scale(measured, predicted)
+    return scale is not None and 1 / _MAX_SCALE <= scale <= _MAX_SCALE
+
+
+def _scale(measured: Readings, predicted: Readings | None) -> float | None:
+    if measured.step_seconds and predicted and predicted.step_seconds:
+        return measured.step_seconds / predicted.step_seconds
+    return None
+
+
+def calibrate(gpu: Gpu, path: Path) -> CalibratedGpu:
+    """The card, with all its times scaled by what was measured over what was predicted."""
+    saved = read_calibration(path)
+    if saved.device != "cuda":
+        raise InputError(f"{path} was measured on a CPU, which says nothing of a GPU. Run `measure` on the card.")
+    if saved.gpu != gpu.id:
+        advice = f"Give --gpu {saved.gpu}, or leave" if saved.gpu else "Leave"
+        raise InputError(f"{path} was measured on {saved.device_name}, not on {gpu.id}. {advice} out --calibration.")
+    if (scale := _scale(saved.measured, saved.predicted)) is None:
+        raise InputError(f"{path} holds no predicted time to compare with. `measure` said why when it was made.")
+    if not can_calibrate(saved.measured, saved.predicted):
+        raise InputError(
+            f"In {path} a step took {scale:.2g} times the prediction: too far off to carry over. "
+            "Most often the data loader or another process was the cause. Mend that, and measure again."
+        )
+    return CalibratedGpu(**msgspec.structs.asdict(gpu), time_scale=scale)
+
+
+_KINDS = (None, "forward", "backward", "optimizer")
+_NO_CUDA = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are available")
+
+
+class Measured(msgspec.Struct, frozen=True):
+    failure: tuple[str, str | None, int | None] | None = None
+    """The message, file and line."""
+    step_kind: Literal["optimizer", "backward", "forward"] | None = None
+    seconds: list[float] = []
+    """Of each step after the first."""
+    device_name: str | None = None
+    """None where the script used no GPU."""
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    flops_per_step: int | None = None
+
+
+def probe(
+    job: Job,
+    interpreter: Interpreter,
+    *,
+    steps: int,
+    count_flops: bool,
+    limits: Limits,
+    sandbox: SandboxPolicy,
+    output: Output,
+) -> tuple[Measured, GuardReport]:
+    settings = {"steps": steps, "count_flops": count_flops}
+    with run_child(
+        job,
+        interpreter,
+        "probes.measure",
+        settings,
+        limits=limits,
+        sandbox=sandbox,
+        output=output,
+    ) as child:
+        found = [
+            msgspec.convert(json.loads(each.read_text()), Measured) for each in sorted(child.folder.glob("*.measured"))
+        ]
+        if not found and (child.ending != "exited" or child.returncode):
+            raise explain_cut(child, "before it was timed")
+    # Training before inference, and either before a failure. Of failures, a launcher's follows from its rank's.
+    probed = max(reversed(found), key=lambda each: _KINDS.index(each.step_kind), default=Measured())
+    if probed.failure:
+        message, source, line = probed.failure
+        raise NoVerdictError(message + _hint(message, job), file=source, line=line)
+    return probed, child.guard
+
+
+def _hint(failure: str, job: Job) -> str:
+    command = shlex.join(["windtunnel", "run", *job.words])
+    if _NO_CUDA.search(failure):
+        return f"\n`measure` needs a real GPU, and torch finds none here. This needs none: {command}"
+    if "OutOfMemoryError" in failure:
+        return f"\nTo see what takes the memory, and what to change, name this card with --gpu in: {command}"
+    return ""
+
 
 _UNEVEN_FROM = 1.5
 
@@ -114,7 +228,7 @@ def _rehearse(setup: Setup) -> RunReport | Finding:
         return Finding(code="no-prediction", severity="info", message=message, file=file, line=line)
 
 
-def _why_no_prediction(probed: Probed, card: Gpu | None) -> Finding:
+def _why_no_prediction(probed: Measured, card: Gpu | None) -> Finding:
     if probed.device_name is None:
         message = "The script used no CUDA device, so this is the CPU's time. It says nothing of a GPU's."
         return Finding(code="measured-on-cpu", severity="warning", message=message)
@@ -125,7 +239,7 @@ def _why_no_prediction(probed: Probed, card: Gpu | None) -> Finding:
     return Finding(code="no-prediction", severity="info", message=message)
 
 
-def _mfu(seconds: float, probed: Probed, card: Gpu | None, predicted: RunReport | None) -> float | None:
+def _mfu(seconds: float, probed: Measured, card: Gpu | None, predicted: RunReport | None) -> float | None:
     if predicted and predicted.time.mfu and predicted.time.step_seconds:
         return predicted.time.mfu * predicted.time.step_seconds / seconds
     peak = card.tflops.get("bf16") or card.tflops.get("fp16") if card else None
