@@ -190,7 +190,7 @@ def test_a_lookup_that_hangs_is_ended(monkeypatch, tmp_path):
     (tmp_path / "timm.py").write_text("import time; time.sleep(60)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr("windtunnel.rehearsal.plan.model._MAX_SECONDS", 0.3)
-    with pytest.raises(InputError, match="could not look the model up: it gave no answer in 0.3 s"):
+    with pytest.raises(InputError, match=r"could not look the model up: it gave no answer in 0\.3 s"):
         find_model("resnet50", PYTHON)
 
 
