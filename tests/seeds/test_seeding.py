@@ -40,7 +40,7 @@ def test_numpy_torch_and_the_hash_seed_are_set_and_a_checkpoint_is_seen(study, s
 
 
 def test_a_fixed_seed_after_one_that_varies_is_warned_of(study, script):
-    script("def manual_seed(seed): pass", "torch.py")
+    script("def manual_seed(seed): pass\ndef save(obj, f): pass\nclass serialization: save = save", "torch.py")
     script("""
         import sys, torch
         torch.manual_seed(int(sys.argv[1]))

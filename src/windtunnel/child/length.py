@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..core.trace.file import TraceWriter
 from ..core.trace.length import Batch, PlannedSteps, Schedule
+from . import events
+from .events import Order
 from .imports import when_imported
 from .patches import wrap
 
@@ -39,14 +40,12 @@ def _watch_loaders(trace: TraceWriter) -> None:
         original(iterator, loader)
         batches[iterator] = Batch(numbers.setdefault(loader, next(counter)), _length_of(loader))
 
-    def fetch(original: Original, iterator: Any) -> Any:
-        batch = original(iterator)
+    def record(iterator: Any, _: object) -> None:
         if entry := batches.get(iterator):
             trace.add(entry)
-        return batch
 
     wrap(torch.utils.data.dataloader, "_BaseDataLoaderIter.__init__", begin)
-    wrap(torch.utils.data.dataloader, "_BaseDataLoaderIter.__next__", fetch)
+    events.batch.after(record)
 
 
 def _length_of(loader: Any) -> int | None:
@@ -68,9 +67,14 @@ def _watch_schedulers(trace: TraceWriter) -> None:
         original(scheduler, *args, **kwargs)
         made.append(weakref.ref(scheduler))
 
-    def record(optimizer: Any, *_: Any) -> None:
-        if next(updates) >= _UPDATES_WATCHED:
-            return
+    def update(proceed: Original, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Not only the outermost, since a scheduler may be given the optimizer inside a wrapper."""
+        result = proceed(optimizer, *args, **kwargs)
+        if made and next(updates) < _UPDATES_WATCHED:
+            record(optimizer)
+        return result
+
+    def record(optimizer: Any) -> None:
         live = [each for reference in made if (each := reference()) is not None and each.optimizer is optimizer]
         parts = [part for each in live if isinstance(each, lr_scheduler.SequentialLR) for part in each._schedulers]
         for scheduler in live:
@@ -79,7 +83,7 @@ def _watch_schedulers(trace: TraceWriter) -> None:
 
     for name in ("LRScheduler", "SequentialLR"):
         wrap(lr_scheduler, f"{name}.__init__", create)
-    register_optimizer_step_post_hook(record)
+    events.update.around(update, Order.WATCH)
 
 
 def _end_of(scheduler: Any) -> int | None:

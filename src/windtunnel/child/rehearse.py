@@ -29,6 +29,7 @@ from .ending import (
     stems_from_full_card,
     stop_command,
 )
+from .events import Order
 from .frames import is_ours
 from .imports import missing_targets, when_imported
 from .launchers import Launchers
@@ -95,7 +96,7 @@ class Rehearsal:
             from .steps.finder import StepFinder
 
             gpu = VirtualGpu(self._settings, self._trace, self.give_up)
-            gpu.memory.before_use = self._claim
+            gpu.memory.starting.subscribe(self._claim)
             install(gpu)
             adapters.install(gpu)
             install_rank(gpu)
@@ -132,7 +133,8 @@ class Rehearsal:
 
     def enter_fork(self) -> None:
         if self._finder and self._recorded_pid is not None:
-            self._finder.gpu.memory.before_use = _refuse_fork
+            self._finder.gpu.memory.is_started = False
+            self._finder.gpu.memory.starting.subscribe(_refuse_fork, Order.CHANGE)
 
     def succeed(self, survived: Survived | None) -> None:
         if self._uses_gpu() or (survived and os.getpid() == self._first_pid):

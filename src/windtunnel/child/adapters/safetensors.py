@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from ...core.trace.notes import Simplification
+from .. import events
+from ..events import Checkpoint, Order
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES, is_hollow, new_hollow
 from ..patches import Function, wrap
@@ -22,7 +24,7 @@ def read_headers(gpu: VirtualGpu, module: ModuleType) -> None:
 
 
 def write_headers(gpu: VirtualGpu, module: ModuleType) -> None:
-    wrap(module, "save_file", _save)
+    events.save.around(_save, Order.DEVICE)
 
 
 def _dtypes() -> dict[str, torch.dtype]:
@@ -98,10 +100,12 @@ class _Slice:
         return tensor[index].to(self._device)
 
 
-def _save(original: Function, tensors: Any, filename: Any, metadata: dict[str, str] | None = None, **more: Any) -> None:
+def _save(proceed: Function, checkpoint: Checkpoint) -> None:
     """The file has its true size, and holes for the weights."""
-    if not _is_valid(tensors) or sum(each.nbytes for each in tensors.values()) <= LARGE_MODEL_BYTES:
-        original(tensors, filename, metadata, **more)
+    tensors, filename, metadata = checkpoint.state, checkpoint.target, checkpoint.arguments.get("metadata")
+    is_valid = checkpoint.library == "safetensors" and _is_valid(tensors)
+    if not is_valid or sum(each.nbytes for each in tensors.values()) <= LARGE_MODEL_BYTES:
+        proceed(checkpoint)
         return
     names = {dtype: name for name, dtype in _dtypes().items()}
     ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))

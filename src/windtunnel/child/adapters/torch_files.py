@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...core.trace.notes import Simplification
+from .. import events
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES, is_hollow, new_hollow
 from ..patches import Function, wrap
@@ -38,6 +39,9 @@ class _Writer:
         return getattr(self._archive, name)
 
     def write_record(self, name: str, data: Any, size_bytes: int) -> None:
+        if checkpoint := events.save.subject:
+            checkpoint.size_bytes += size_bytes
+            checkpoint.unwritten_bytes += size_bytes if is_hollow(data) else 0
         if size_bytes < LEAST_HOLLOW_BYTES or not is_hollow(data):
             self._archive.write_record(name, data, size_bytes)
             return

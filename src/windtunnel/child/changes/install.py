@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from .. import events
+from ..events import Order
 from ..gpu.gpu import VirtualGpu
 from . import models, precision, switches
 from .stage import Stage
@@ -25,4 +27,4 @@ def apply_changes(gpu: VirtualGpu, names: Sequence[str]) -> None:
         if name in names:
             change(stage)
     if names:
-        stage.watch_models()
+        events.forward.around(stage.call_module, Order.CHANGE)

@@ -19,7 +19,7 @@ def use_channels_last(stage: Stage) -> None:
             model.to(memory_format=layout)
             stage.applied("channels-last", f"{type(model).__name__}.to(memory_format={layout})")
 
-    stage.on_new_model.append(convert)
+    stage.new_model.subscribe(convert)
 
 
 def checkpoint_blocks(stage: Stage) -> None:
@@ -33,7 +33,7 @@ def checkpoint_blocks(stage: Stage) -> None:
             getattr(own, method)({"use_reentrant": False})
             stage.applied("checkpointing", f"{type(own).__name__}.{method}()")
 
-    stage.on_new_model.append(convert)
+    stage.new_model.subscribe(convert)
 
 
 def compile_models(stage: Stage) -> None:
@@ -42,7 +42,7 @@ def compile_models(stage: Stage) -> None:
             model.compile()
             stage.applied("compile", f"torch.compile({type(model).__name__})")
 
-    stage.on_new_model.append(convert)
+    stage.new_model.subscribe(convert)
 
 
 def _checkpoint_each(stage: Stage, blocks: list[Any]) -> None:

@@ -1,12 +1,13 @@
 """Mixed precision: autocast from the model's call to backward, so that it covers the loss, and a scaler for fp16."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..patches import Function, replace, wrap
+from .. import events
+from ..events import Order
+from ..patches import Function, wrap
 from .stage import Stage
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -29,20 +30,9 @@ def use_fp16(stage: Stage) -> None:
                 weight.data = weight.data.float()
                 stage.applied("fp16", "the trained weights in fp32")
 
-    stage.before_forward.append(keep_fp32)
-    _Scaler(stage).install()
+    stage.before_model.subscribe(keep_fp32)
     _Autocast(stage, "fp16", torch.float16).install()
-
-
-def _around_updates(around: Function) -> None:
-    """Make each optimizer's `step(...)` call `around(step, optimizer, ...)`."""
-    add_hooks = torch.optim.Optimizer.profile_hook_step
-
-    def watch(step: Function) -> Function:
-        hooked = add_hooks(step)
-        return functools.wraps(hooked)(lambda *args, **kwargs: around(hooked, *args, **kwargs))
-
-    replace(torch.optim.Optimizer, "profile_hook_step", staticmethod(watch))
+    _Scaler(stage).install()
 
 
 class _Autocast:
@@ -51,11 +41,11 @@ class _Autocast:
         self._is_open = False
 
     def install(self) -> None:
-        self._stage.before_forward.append(lambda model: self._open())
-        self._stage.after_forward.append(lambda: None if torch.is_grad_enabled() else self._close())
+        self._stage.before_model.subscribe(lambda model: self._open())
+        self._stage.after_model.subscribe(lambda: None if torch.is_grad_enabled() else self._close())
         wrap(torch.autocast, "__enter__", self._enter_scripts_own)
-        wrap(torch.autograd, "backward", self._close_and_call)
-        _around_updates(self._close_and_call)
+        events.backward.around(self._close_for_backward, Order.CHANGE)
+        events.update.around(self._close_and_call, Order.CHANGE)
 
     def _open(self) -> None:
         """Not with the context manager: the script's own regions need not nest with ours."""
@@ -73,6 +63,12 @@ class _Autocast:
             torch.set_autocast_enabled("cuda", False)
             if torch.autocast_decrement_nesting() == 0:
                 torch.clear_autocast_cache()
+
+    def _close_for_backward(self, proceed: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """`autograd.grad` is a part of the loss, as in a gradient penalty."""
+        if kwargs["accumulate_grad"]:
+            self._close()
+        return proceed(*args, **kwargs)
 
     def _close_and_call(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._close()
@@ -96,15 +92,15 @@ class _Scaler:
 
     def install(self) -> None:
         wrap(torch.amp.GradScaler, "scale", self._notice_scripts_own)
-        wrap(torch.autograd, "backward", self._backward)
-        _around_updates(self._step)
+        events.backward.around(self._backward, Order.CHANGE)
+        events.update.around(self._step, Order.CHANGE)
 
     def _notice_scripts_own(self, original: Function, scaler: Any, outputs: Any) -> Any:
         self._stands_aside |= scaler is not self._scaler and scaler.is_enabled()
         return original(scaler, outputs)
 
     def _backward(self, original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._stands_aside or self._stage.gpu.tracker.position.phase != "forward":
+        if self._stands_aside or not kwargs["accumulate_grad"] or self._stage.gpu.tracker.position.phase != "forward":
             return original(tensors, *args, **kwargs)
         self._scaler = self._scaler or torch.amp.GradScaler("cuda")
         self._stage.applied("fp16", "a GradScaler")

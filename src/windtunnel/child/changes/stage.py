@@ -1,13 +1,14 @@
 """The moments at which a change can act."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...core.trace.notes import ChangeApplied
+from ..events import Signal
 from ..gpu.gpu import VirtualGpu
+from ..patches import Function
 
 
 class Stage:
@@ -15,42 +16,33 @@ class Stage:
 
     def __init__(self, gpu: VirtualGpu) -> None:
         self.gpu = gpu
-        self.on_new_model: list[Callable[[torch.nn.Module], None]] = []
-        self.before_forward: list[Callable[[torch.nn.Module], None]] = []
-        self.after_forward: list[Callable[[], None]] = []
+        self.new_model: Signal[[torch.nn.Module]] = Signal()
+        self.before_model: Signal[[torch.nn.Module]] = Signal()
+        self.after_model: Signal[[]] = Signal()
+        self._is_in_model = False
         self._met: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 
     def applied(self, name: str, how: str) -> None:
         """Say that a change found something to act on. `how` completes "The rehearsal ran with"."""
         self.gpu.note(ChangeApplied(name, how))
 
-    def watch_models(self) -> None:
-        module_class: Any = torch.nn.Module
-        call = module_class.__call__
-
-        def call_model(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_model(module):
-                return call(module, *args, **kwargs)
-            # The layers inside are called as ever, so that a compiler never has to trace this function.
-            module_class.__call__ = call
-            try:
-                self._begin(module)
-                return call(module, *args, **kwargs)
-            finally:
-                module_class.__call__ = call_model
-                for action in self.after_forward:
-                    action()
-
-        module_class.__call__ = call_model
+    def call_module(self, proceed: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Of every module, since a model may be called from inside one without weights, such as a loss."""
+        if self._is_in_model or not self._is_model(module):
+            return proceed(module, *args, **kwargs)
+        self._is_in_model, was_compiled = True, module._compiled_call_impl
+        try:
+            if id(module) not in self._met:
+                self._met[id(module)] = module
+                self.new_model.emit(module)
+            self.before_model.emit(module)
+            if module._compiled_call_impl is not was_compiled:  # torch has already chosen the eager way for this call.
+                return module(*args, **kwargs)
+            return proceed(module, *args, **kwargs)
+        finally:
+            self._is_in_model = False
+            self.after_model.emit()
 
     def _is_model(self, module: torch.nn.Module) -> bool:
         is_forward = self.gpu.tracker.position.phase == "forward"
         return is_forward and any(each.device.type == "cuda" for each in module.parameters())
-
-    def _begin(self, model: torch.nn.Module) -> None:
-        if id(model) not in self._met:
-            self._met[id(model)] = model
-            for prepare in self.on_new_model:
-                prepare(model)
-        for action in self.before_forward:
-            action(model)

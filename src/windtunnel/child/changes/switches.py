@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...core.allocator import settings_text
+from ..events import Order
 from ..observations.usage import FUSABLE
 from ..patches import Function, wrap
 from .stage import Stage
@@ -19,7 +20,7 @@ def allow_tf32(stage: Stage) -> None:
         stage.applied("tf32", 'torch.set_float32_matmul_precision("high")')
 
     allow()
-    stage.before_forward.append(lambda model: allow())
+    stage.before_model.subscribe(lambda model: allow())
 
 
 def be_deterministic(stage: Stage) -> None:
@@ -29,21 +30,16 @@ def be_deterministic(stage: Stage) -> None:
         stage.applied("deterministic", "torch.use_deterministic_algorithms(True) and no cudnn.benchmark")
 
     insist()
-    stage.before_forward.append(lambda model: insist())
+    stage.before_model.subscribe(lambda model: insist())
 
 
 def expand_segments(stage: Stage) -> None:
-    memory = stage.gpu.memory
-    before_use = memory.before_use
-
     def add_setting() -> None:
-        if before_use:
-            before_use()
         settings = filter(None, (settings_text(os.environ), "expandable_segments:True"))
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(settings)  # Of the variables, the one that is read first.
         stage.applied("expandable-segments", "PYTORCH_ALLOC_CONF=expandable_segments:True")
 
-    memory.before_use = add_setting
+    stage.gpu.memory.starting.subscribe(add_setting, Order.DEVICE)
 
 
 def fuse_optimizers(stage: Stage) -> None:

@@ -71,7 +71,7 @@ class Program:
         finally:
             tracker.position.forward = None
         if not caller.module and caller.phase == "forward" and any(place.from_class for place in self._places):
-            self._finder.forward_ended(self._owner)
+            self._finder.compiled_call_ended(self._owner)
         return outputs
 
     def _move_to(self, number: int) -> None:

@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 from torch._dynamo.variables import TorchInGraphFunctionVariable, misc
 
 from ...core.trace.notes import Compilation
+from ..events import Signal
 from ..frames import is_ours
 from ..gpu import autocast
 from ..gpu.gpu import VirtualGpu
@@ -26,8 +27,8 @@ _SEALED = tuple(
     os.path.join("child", *path.split("/"))
     for path in ("gpu/", "observations/", "sandbox/", "steps/finder.py", "steps/modules.py", "distributed/group.py")
 )
-# An optimizer's step, and the logger of DDP.
-_BREAK_ON_CUDA_TOO = (".step", "set_runtime_stats_and_log")
+# An optimizer's step, saving, and the logger of DDP.
+_BREAK_ON_CUDA_TOO = (".step", "save", "set_runtime_stats_and_log")
 _OURS = "it is Windtunnel's"
 _BREAK_AT_OURS = re.compile(rf"qualname: ([^,]+),.* skip reason: {_OURS}")
 
@@ -64,7 +65,8 @@ class Tracer:
 
 
 def _is_sealed(code: CodeType) -> bool:
-    return code is not Tracker.call.__code__ and any(path in code.co_filename for path in _SEALED)
+    is_in_sealed_file = any(path in code.co_filename for path in _SEALED)
+    return code is Signal.emit.__code__ or (is_in_sealed_file and code is not Tracker.call.__code__)
 
 
 def _skip(*, with_callees: bool) -> Any:

@@ -6,11 +6,11 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from ...core.trace.notes import Data, LengthsVary, LongestBatch
+from .. import events
+from ..events import Order
 from ..gpu.gpu import VirtualGpu
-from ..patches import Function, wrap
+from ..patches import Function
 from .batches import Shapes, find_longest, lengths_vary, shapes_of
 from .loops import Loop
 
@@ -42,7 +42,7 @@ class Loaders:
         self._accumulates = self._has_seen_all = False
 
     def install(self) -> None:
-        wrap(torch.utils.data.dataloader, "_BaseDataLoaderIter.__next__", self._next)
+        events.batch.around(self._next, Order.FAST_FORWARD)
 
     @property
     def has_epochs(self) -> bool:

@@ -9,6 +9,7 @@ from ...core.trace.file import TraceWriter
 from ...core.trace.notes import Note
 from ...core.trace.shared import Context
 from ..distributed.rank import Rank
+from ..events import Signal
 from .backend import register_backend
 from .card import Card
 from .contents import Contents
@@ -38,7 +39,8 @@ class VirtualGpu:
         self.contents = Contents()
         self.guesser = Guesser(trace, give_up)
         self.launches = 0
-        self.now_and_then: Callable[[], None] = lambda: None
+        self.many_launches: Signal[[]] = Signal()
+        """Every few thousand kernels."""
         self.workspaces: dict[tuple[int | None, int], int] = {}
         """The ids of cuBLAS's workspaces, by thread and stream."""
         self.workspace_bytes: int | None = None

@@ -64,7 +64,7 @@ class VirtualKernel:
         results = self._allocate_with(scratch, plan, context) if scratch else self._allocate(plan, context)
         gpu.launches += 1
         if not gpu.launches % _LAUNCHES_BETWEEN_CHECKS:
-            gpu.now_and_then()
+            gpu.many_launches.emit()
         gpu.trace.add(Launch(context, plan.kernel))
         if has_content:
             propagate(gpu, operator, plan, (args, kwargs), named, results)

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from ...core.trace.entries import (
 )
 from ...core.trace.file import TraceWriter
 from ...core.trace.shared import Context
+from ..events import Signal
 from .backend import aten, native, on_cpu_kernel
 from .card import TORCH_RELEASE
 from .out_of_memory import describe_out_of_memory
@@ -85,9 +86,10 @@ class DeviceMemory:
         """The sum of all requests."""
         self.peak_allocated_bytes = self.peak_reserved_bytes = 0
         """Since the start: the script can reset the allocator's own."""
-        self.before_use: Callable[[], None] | None = lambda: None
-        """Called once, before the next allocation."""
-        self.after_error: Callable[[], None] = lambda: None
+        self.is_started = False
+        self.starting: Signal[[]] = Signal()
+        """Before the first allocation."""
+        self.error_raised: Signal[[]] = Signal()
         self._errors_to_raise = errors_to_raise
         self._trace = trace
         place = falling_addresses() if TORCH_RELEASE < _TIES_BY_AGE_FROM else None
@@ -118,10 +120,10 @@ class DeviceMemory:
 
     def start(self) -> None:
         """Read the settings as late as CUDA does, since scripts set them after importing torch."""
-        if self.before_use:
+        if not self.is_started:
             torch.cuda._lazy_init()
-            self.before_use()
-            self.before_use = None
+            self.starting.emit()
+            self.is_started = True
             self._apply_settings(settings_text(os.environ))
 
     def new_tensor(
@@ -156,7 +158,7 @@ class DeviceMemory:
 
     def reserve(self, size_bytes: int, context: Context, use: Use = "tensor") -> int:
         """Take a block from the allocator, and return its id."""
-        if self.before_use:
+        if not self.is_started:
             self.start()
         with self._lock:
             allocator = self.allocator if self._dead else self._allocator
@@ -222,7 +224,7 @@ class DeviceMemory:
         elif self.errors_raised < self._errors_to_raise:
             self._trace.add(refusal)
             self.errors_raised += 1
-            self.after_error()
+            self.error_raised.emit()
             message = describe_out_of_memory(self._allocator, tried_bytes, self.total_bytes, self.limit_bytes)
             raise torch.OutOfMemoryError(message) from None
         else:

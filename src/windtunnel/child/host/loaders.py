@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from .. import events
 from ..gpu.backend import native
-from ..patches import Function, wrap
 from . import tally
 from .meter import HostMeter, private_bytes
 
@@ -18,11 +18,10 @@ _MOST_DEPTH = 6
 
 
 def install(meter: HostMeter) -> None:
-    wrap(torch.utils.data.dataloader, "_BaseDataLoaderIter.__next__", partial(_next, meter))
+    events.batch.after(partial(_weigh_batch, meter))
 
 
-def _next(meter: HostMeter, original: Function, iterator: Any) -> Any:
-    batch = original(iterator)
+def _weigh_batch(meter: HostMeter, iterator: Any, batch: Any) -> None:
     storages = {each.data_ptr(): each.nbytes() for each in _storages_in(batch, _MOST_DEPTH)}
     workers = getattr(iterator, "_workers", [])
     batches = len(workers) * getattr(iterator, "_prefetch_factor", 0) + _BATCHES_IN_HAND
@@ -33,7 +32,6 @@ def _next(meter: HostMeter, original: Function, iterator: Any) -> Any:
         _hold_queue(iterator, sum(storages.values()) * (batches - _BATCHES_IN_HAND * iterator._pin_memory))
         _weigh_workers(meter, iterator, workers)
     meter.sample()
-    return batch
 
 
 def _hold_queue(iterator: Any, size_bytes: int) -> None:

@@ -25,7 +25,8 @@ class HostMeter:
         """By the loader's iterator."""
         self._pid = os.getpid()
         self._held_bytes = 0
-        tally.hollow.before_release = tally.pinned.before_release = self._sample_if_changed
+        for each in (tally.hollow, tally.pinned):
+            each.releasing.subscribe(self._sample_if_changed)
 
     def begin_running(self) -> None:
         if len(self.peaks) == 1:

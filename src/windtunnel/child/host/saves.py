@@ -5,23 +5,20 @@ import os
 import traceback
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import torch
 
 from ...core.trace.file import TraceWriter
 from ...core.trace.host import Saved, TrainingState
+from .. import events
+from ..events import Checkpoint
 from ..gpu.backend import native
-from ..gpu.host_weights import is_hollow
 from ..gpu.operators import tensors_in
-from ..imports import when_imported
-from ..patches import Function, wrap
 from . import tally
 
 
 def install(trace: TraceWriter) -> None:
-    wrap(torch.serialization, "_open_zipfile_writer", partial(_open_archive, trace))
-    when_imported("safetensors.torch", lambda module: wrap(module, "save_file", partial(_save_file, trace)))
+    events.save.after(partial(_record, trace))
 
 
 def weigh_state(modules: Iterable[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]) -> TrainingState:
@@ -50,43 +47,16 @@ def _shards(parameter: torch.Tensor) -> int:
     return torch.distributed.get_world_size() if is_part else 1
 
 
-def _open_archive(trace: TraceWriter, original: Function, target: Any) -> Any:
-    opener = original(target)
-    opener.file_like = _Counting(opener.file_like, trace, target)
-    return opener
-
-
-class _Counting:
-    def __init__(self, archive: Any, trace: TraceWriter, target: Any) -> None:
-        self._archive, self._trace, self._target = archive, trace, target
-        self._size_bytes = self._hollow_bytes = 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._archive, name)
-
-    def write_record(self, name: str, data: Any, size_bytes: int) -> None:
-        self._size_bytes += size_bytes
-        self._hollow_bytes += size_bytes * is_hollow(data)
-        self._archive.write_record(name, data, size_bytes)
-
-    def write_end_of_file(self) -> None:
-        self._archive.write_end_of_file()
-        target = self._target
-        if isinstance(target, io.BytesIO):  # As Lightning saves: the whole checkpoint is in memory first.
-            vars(target).setdefault("windtunnel_holds", []).append(tally.hollow.hold(self._hollow_bytes))
-        self._trace.add(Saved(_name(target), self._size_bytes, _is_in_distributed_checkpoint()))
-
-
-def _save_file(trace: TraceWriter, original: Function, tensors: Any, filename: Any, *args: Any, **options: Any) -> Any:
-    result = original(tensors, filename, *args, **options)
-    trace.add(Saved(_name(filename), os.path.getsize(filename)))
-    return result
+def _record(trace: TraceWriter, checkpoint: Checkpoint, _: object) -> None:
+    target = checkpoint.target
+    file = os.path.abspath(os.fsdecode(target)) if isinstance(target, str | os.PathLike) else None
+    if isinstance(target, io.BytesIO) and checkpoint.unwritten_bytes:  # As Lightning saves: in memory first.
+        vars(target).setdefault("windtunnel_holds", []).append(tally.hollow.hold(checkpoint.unwritten_bytes))
+    # Nothing is counted of torch's older format, in which it also pickles a lone tensor.
+    if size_bytes := checkpoint.size_bytes or (os.path.getsize(file) if file else 0):
+        trace.add(Saved(file, size_bytes, checkpoint.library == "torch" and _is_in_distributed_checkpoint()))
 
 
 def _is_in_distributed_checkpoint() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint") for frame in frames)
-
-
-def _name(target: Any) -> str | None:
-    return os.path.abspath(os.fsdecode(target)) if isinstance(target, str | os.PathLike) else None

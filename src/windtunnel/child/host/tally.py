@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 
+from ..events import Signal
+
 
 class Tally:
     def __init__(self) -> None:
         self.live_bytes = 0
-        self.before_release: Callable[[], None] = lambda: None
+        self.releasing: Signal[[]] = Signal()
 
     def hold(self, size_bytes: int) -> "Hold":
         """Counted for as long as the result lives, so keep it on the object that it stands for."""
@@ -15,7 +17,7 @@ class Tally:
         return Hold(lambda: self._release(size_bytes))
 
     def _release(self, size_bytes: int) -> None:
-        self.before_release()
+        self.releasing.emit()
         self.live_bytes -= size_bytes
 
 

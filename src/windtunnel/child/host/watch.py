@@ -1,14 +1,13 @@
 """Puts the watch on the host together."""
 
 from ...core.trace.host import TrainingState
+from .. import events
 from ..steps.finder import StepFinder
 from . import loaders, saves
 from .meter import HostMeter
 
 
 class HostWatch:
-    """Made after the adapters are installed, so that it sees the sizes that they leave out."""
-
     def __init__(self, finder: StepFinder) -> None:
         self._finder = finder
         self._meter = HostMeter()
@@ -16,7 +15,7 @@ class HostWatch:
         self._updates = 0
         loaders.install(self._meter)
         saves.install(finder.gpu.trace)
-        finder.after_update = self._look
+        events.update.after(self._look)
 
     def finish(self) -> None:
         self._meter.begin_running()
@@ -24,7 +23,7 @@ class HostWatch:
             self._finder.gpu.trace.add(peak)
         self._finder.gpu.trace.add(self._state)
 
-    def _look(self) -> None:
+    def _look(self, *_: object) -> None:
         """By the end the script may have dropped its model."""
         self._meter.begin_running()
         self._updates += 1

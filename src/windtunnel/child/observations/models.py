@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...core.trace.entries import StepEnds
 from ...core.trace.notes import GraphBuilt, Note, OwnCheckpointing, OwnSdpa, RepeatedBlock, Usage
 from ..gpu.operators import tensors_in
 from ..steps.modules import Modules
@@ -21,8 +22,12 @@ class ModelWatcher:
         self._observer, self._modules = observer, modules
         self._met: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 
-    def after_call(self, model: torch.nn.Module, result: Any) -> None:
-        if not torch.is_grad_enabled() or not any(each.grad_fn for each in tensors_in(result)):
+    def after_call(self, mark: StepEnds, model: Any, result: Any) -> None:
+        if (
+            mark.kind != "forward"
+            or not torch.is_grad_enabled()
+            or not any(each.grad_fn for each in tensors_in(result))
+        ):
             return
         self._observer.note(GraphBuilt(bool(model.training)))
         if id(model) not in self._met:

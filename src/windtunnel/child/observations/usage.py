@@ -22,7 +22,7 @@ FUSABLE = ("Adam", "AdamW", "SGD")
 
 
 def watch(observer: Observer, finder: StepFinder) -> None:
-    finder.after_model = ModelWatcher(observer, finder.modules).after_call
+    finder.steps.marked.subscribe(ModelWatcher(observer, finder.modules).after_call)
     watch_trainers(observer)
     seeding.watch_torch(observer, torch)
     wrap(torch.optim.Optimizer, "__init__", partial(_make_optimizer, observer))

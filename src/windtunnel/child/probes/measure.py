@@ -3,18 +3,18 @@
 import json
 import os
 import time
-import weakref
-from collections.abc import Callable
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ...core.scratch import Scratch
+from ...core.trace.entries import StepEnds
 from ...core.trace.shared import Frame, users_line
+from .. import events
 from ..ending import Survived, begin_training, describe, follow, is_main_process, leave, stack_of, stop_command
+from ..events import Order
 from ..imports import when_imported
 from ..patches import Function, wrap
-
-_KINDS = ("forward", "backward", "optimizer")
 
 
 def start(settings: dict[str, Any], scratch: Scratch) -> None:
@@ -31,26 +31,24 @@ class Stopwatch:
         self._settings, self._scratch, self._pid = settings, scratch, os.getpid()
         self._file = Path(scratch.task, f"{time.time():.6f}-{self._pid}.measured")
         self._torch: Any = None
-        self._kind = "forward"
-        self._owner: Callable[[], object] = lambda: None
-        self._marks: list[Any] = []
-        self._depth = 0
+        self._step = StepEnds("forward")
+        self._times: dict[StepEnds, list[Any]] = defaultdict(list)
         self._figures: dict[str, Any] = {}
         self._counter: Any = None
         self._peaks = {"peak_allocated_bytes": 0, "peak_reserved_bytes": 0}
 
     def attach(self, torch: Any) -> None:
-        from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+        from ..steps.counting import StepTracker
 
-        self._torch = torch
-        wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
-        register_optimizer_step_pre_hook(self._before_update)
-        register_optimizer_step_post_hook(self._after_update)
-        wrap(torch.autograd, "backward", self._backward)
-        wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        self._torch, self._steps = torch, StepTracker()
+        self._steps.marked.subscribe(self._on_mark, Order.STOP)
+        self._steps.optimizer_made.subscribe(self._leave_forward)
+        events.backward.before(self._leave_forward)
         wrap(torch._C, "_cuda_resetPeakMemoryStats", self._reset_peaks, required=False)  # A CPU build has none.
-        self._call_module = torch.nn.Module._call_impl
-        wrap(torch.nn.Module, "_call_impl", self._forward)
+
+    @property
+    def _marks(self) -> list[Any]:
+        return self._times[self._step]
 
     def succeed(self, survived: Survived | None = None) -> None:
         """The command goes on to a process that takes more steps, if it has one."""
@@ -76,7 +74,7 @@ class Stopwatch:
     def _finish(self) -> NoReturn:
         """Inference may come before the training, in a process of its own."""
         self.succeed()
-        if self._kind == "forward":
+        if self._step.kind == "forward":
             leave(self._scratch)
         stop_command(self._scratch)
 
@@ -87,14 +85,9 @@ class Stopwatch:
         if os.getpid() == self._pid:
             self._file.write_text(json.dumps(figures))
 
-    def _count_by(self, kind: str) -> None:
-        if _KINDS.index(kind) > _KINDS.index(self._kind):
-            self._kind, self._marks, self._owner = kind, [], lambda: None
-            self._torch.nn.Module._call_impl = self._call_module  # Training pays nothing for each module's call.
-
-    def _make_optimizer(self, original: Function, *args: Any, **options: Any) -> None:
-        original(*args, **options)
-        self._count_by("optimizer")
+    def _leave_forward(self, *_: object) -> None:
+        """Training pays nothing for each module's call."""
+        events.forward.leave(self._steps.after_forward)
 
     def _reset_peaks(self, original: Function, device: int) -> None:
         self._keep_peaks()
@@ -104,50 +97,20 @@ class Stopwatch:
         now = self._torch.cuda.max_memory_allocated(), self._torch.cuda.max_memory_reserved()
         self._peaks = {name: max(kept, size) for (name, kept), size in zip(self._peaks.items(), now, strict=True)}
 
-    def _before_update(self, *_: object) -> None:
-        self._depth += 1
-
-    def _after_update(self, optimizer: object, *_: object) -> None:
-        self._depth -= 1
-        self._step_ended("optimizer", optimizer)
-
-    def _scaler_step(self, original: Function, scaler: Any, optimizer: Any, /, *args: Any, **options: Any) -> Any:
-        """An update that the scaler skips is a step all the same."""
-        marks = len(self._marks)
-        result = original(scaler, optimizer, *args, **options)
-        if len(self._marks) == marks:
-            self._step_ended("optimizer", optimizer)
-        return result
-
-    def _backward(self, original: Function, /, *args: Any, **options: Any) -> None:
-        self._count_by("backward")
-        original(*args, **options)
-        if self._torch._C._current_autograd_node() is None:  # Checkpointing runs a backward inside the backward.
-            self._step_ended("backward", self)
-
-    def _forward(self, original: Function, module: Any, /, *args: Any, **options: Any) -> Any:
-        self._depth += 1
-        try:
-            result = original(module, *args, **options)
-        finally:
-            self._depth -= 1
-        if not self._depth and not self._torch.is_grad_enabled() and any(True for _ in module.parameters()):
-            self._step_ended("forward", module)
-        return result
-
-    def _step_ended(self, kind: str, owner: object) -> None:
-        if kind != self._kind or self._depth or os.getpid() != self._pid:
+    def _on_mark(self, mark: StepEnds, *_: object) -> None:
+        """Each module's calls are timed, since it shows only later which is the busiest."""
+        self._step = self._steps.counter.step or mark
+        if mark.kind != self._step.kind or os.getpid() != self._pid:
             return
-        if self._owner() is None:
-            self._owner = weakref.ref(owner)
-        if self._owner() is not owner:
+        if len(self._times[mark]) < self._settings["steps"]:
+            self._times[mark].append(self._mark())
+        if not self._steps.ends_step(mark):
             return
         if self._counter:
             self._figures["flops_per_step"] = self._counter.get_total_flops()
             self._finish()
-        if not self._marks:
+        if len(self._marks) == 1:
             begin_training(self._scratch)
-        self._marks.append(self._mark())
         if len(self._marks) >= self._settings["steps"]:
             self._stop_timing()
 
@@ -171,7 +134,7 @@ class Stopwatch:
         return time.perf_counter(), event
 
     def _read(self) -> dict[str, Any]:
-        figures: dict[str, Any] = {"step_kind": self._kind if self._marks else None}
+        figures: dict[str, Any] = {"step_kind": self._step.kind if self._marks else None}
         if self._is_on_gpu():
             self._torch.cuda.synchronize()
             self._keep_peaks()

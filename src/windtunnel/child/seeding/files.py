@@ -1,18 +1,15 @@
 """Notes the code, settings and data that a run loads, and the files that it writes outside its own folder."""
 
 import contextlib
-import functools
 import os
 import re
 import sys
 import threading
 import zlib
-from types import ModuleType
 from typing import Any
 
+from .. import events
 from ..frames import is_users
-from ..imports import when_imported
-from ..patches import replace
 from .notes import Notes
 
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin")
@@ -51,7 +48,8 @@ class FileWatcher:
                 self._handle(handlers[event], *arguments)
 
         sys.addaudithook(on_event)
-        when_imported("torch", self._watch_save)
+        # A checkpoint is opened in native code, which raises no audit event.
+        events.save.before(lambda checkpoint, _: self._handle(self._wrote, checkpoint.target))
 
     def _handle(self, handler: Any, *arguments: object) -> None:
         # Our own reads and writes raise events too. An error here would become the script's.
@@ -62,19 +60,6 @@ class FileWatcher:
                     handler(*arguments)
             finally:
                 self._thread.busy = False
-
-    def _watch_save(self, torch: ModuleType) -> None:
-        """`torch.save` opens its file in C++, which raises no event."""
-        if not (original := getattr(torch, "save", None)):
-            return
-
-        @functools.wraps(original)
-        def save(*args: Any, **kwargs: Any) -> Any:
-            self._handle(self._wrote, args[1] if len(args) > 1 else kwargs.get("f"))
-            return original(*args, **kwargs)
-
-        for owner in (torch, torch.serialization):
-            replace(owner, "save", save)
 
     def _users_path(self, given: object) -> str | None:
         """The absolute path, unless it is a library's, a cache's, a temporary file's or in the study."""

@@ -2,19 +2,23 @@
 
 import contextlib
 import re
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from ...core.trace.entries import EndReason, StepEnds, StepKind
 from ...core.trace.notes import KernelLimit, LaterStage, NotReached
+from .. import events
+from ..events import Order
 from ..fastforward.skipping import Skipper
 from ..fastforward.stages import find_stages
 from ..frames import users_sources
 from ..gpu.gpu import VirtualGpu
+from .counting import StepTracker
 from .modules import Modules
 from .stopping import MOST_STEPS, Sample, reason_to_stop
 
@@ -24,6 +28,7 @@ _LAUNCHES_BEFORE_A_BACKWARD = 200_000
 # The parent holds the whole trace, at about 1 kB a kernel.
 _MOST_LAUNCHES = 3_000_000
 _ERRORS_WITHOUT_A_STEP = 64
+_BACKWARD, _UPDATE = StepEnds("backward"), StepEnds("optimizer")
 _SPEAKS_OF_TRAINING = re.compile(r"\.backward\(|\.fit\(|\.train\(\)|\boptim(\.|izer)|Trainer|autograd\.grad")
 _SPEAKS_OF_AN_OPTIMIZER = re.compile(r"\boptim\.[A-Z]|\b(Adam\w*|SGD)\(")
 
@@ -34,54 +39,29 @@ class StepFinder:
     def __init__(self, gpu: VirtualGpu, wanted: int | str, stop: Callable[[EndReason], NoReturn]) -> None:
         self.gpu = gpu
         self.modules = Modules(gpu)
-        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self.after_model: Callable[[torch.nn.Module, object], None] = lambda module, result: None
-        """Called with each outermost module that has run kernels, and its result."""
-        self.after_update: Callable[[], None] = lambda: None
+        self.steps = StepTracker(self._work)
+        self.optimizers = self.steps.optimizers
+        self.stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.skipper = Skipper(gpu, stop, self.optimizers, is_enabled=wanted == "auto")
         self._wanted = wanted
         self._stop = stop
-        self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._first: Callable[[], object] = lambda: None
-        self._samples: dict[tuple[StepKind, int], list[Sample]] = defaultdict(list)
-        self._owners: dict[int, int] = {}
-        self._errors_at_last_step = 0
+        self._samples: dict[StepEnds, list[Sample]] = defaultdict(list)
+        self._launches_at_call: dict[tuple[StepKind, int], int] = {}
+        self._launches_at_mark = self._errors_at_last_step = 0
         self._is_spoken_of: dict[re.Pattern[str], bool] = {}
-        gpu.memory.after_error = self._stop_if_stuck
-        gpu.now_and_then = self._stop_if_no_step_comes
+        events.forward.before(lambda *_: self._call_begins("forward"))
+        events.backward.before(lambda *_: self._call_begins("backward"))
+        events.update.before(self._stop_before_update, Order.STOP)
+        events.update.after(lambda *_: self.tag())
+        events.update.after(self._stop_after_update, Order.STOP)
+        self.steps.marked.subscribe(self._on_mark, Order.STEP)
+        gpu.memory.error_raised.subscribe(self._stop_if_stuck, Order.STOP)
+        gpu.many_launches.subscribe(self._stop_if_no_step_comes, Order.STOP)
 
-    def update_begins(self, optimizer: torch.optim.Optimizer, *, is_outermost: bool) -> None:
-        self._stepped.add(optimizer)
-        if is_outermost and self._first() is None and self.gpu.launches:  # The first may be a batch finder's, and die.
-            self._first = weakref.ref(optimizer)
-        if is_outermost and self._first() is optimizer and len(self._samples["optimizer", 0]) == self._wanted:
-            self._stop("steps")
-
-    def update_ended(self, optimizer: torch.optim.Optimizer) -> None:
-        self.tag()
-        self.after_update()
-        self.skipper.update_ended()
-        samples = self._mark("optimizer") if self._first() is optimizer else self._samples["optimizer", 0]
-        # A GAN's second optimizer belongs to the step, and may be called only every few steps.
-        if not self._idle_optimizers() or (self._wanted == "auto" and len(samples) >= MOST_STEPS):
-            self._stop_if_enough(samples)
-
-    def backward_ended(self) -> None:
-        self.modules.tag(list(self.optimizers), with_state=False)
-        samples = self._mark("backward")
-        self.skipper.backward_ended()
-        if not self.optimizers and not self._waits_for_training(_SPEAKS_OF_AN_OPTIMIZER):
-            self._stop_if_enough(samples)
-
-    def forward_ended(self, module: torch.nn.Module) -> None:
-        samples = self._mark("forward", self._owners.setdefault(id(module), len(self._owners)))
-        self.skipper.forward_ended(module)
-        if len(samples) <= 2:
-            self.tag()
-        if self.optimizers or self._samples["backward", 0]:
-            return
-        if not self._waits_for_training(_SPEAKS_OF_TRAINING) and not self._waits_for_a_module():
-            self._stop_if_enough(samples)
+    def compiled_call_ended(self, owner: torch.nn.Module) -> None:
+        """A compiled function has run modules, which are not called then. `owner` stands for them."""
+        self._launches_at_call["forward", threading.get_ident()] = -1
+        self.steps.after_forward(owner, None)
 
     def tag(self) -> None:
         self.modules.tag(list(self.optimizers))
@@ -91,21 +71,63 @@ class StepFinder:
             self.gpu.note(NotReached("optimizer", type(optimizer).__name__))
 
     def _idle_optimizers(self) -> list[torch.optim.Optimizer]:
-        return [each for each in self.optimizers if each not in self._stepped]
+        return [each for each in self.optimizers if each not in self.stepped]
 
-    def _mark(self, kind: StepKind, owner: int = 0) -> list[Sample]:
+    def _call_begins(self, kind: StepKind) -> None:
+        self._launches_at_call[kind, threading.get_ident()] = self.gpu.launches
+
+    def _work(self, kind: StepKind, subject: object) -> int:
+        """Kernels, as the trace will count them. What runs on the host, or is a part of an update, is no step."""
+        launches = self.gpu.launches
+        if kind == "optimizer":
+            return launches
+        is_part_of_update = kind == "forward" and self.gpu.tracker.position.phase != "forward"
+        has_launched = launches > self._launches_at_call[kind, threading.get_ident()]
+        return max(launches - self._launches_at_mark, 1) if has_launched and not is_part_of_update else 0
+
+    def _on_mark(self, mark: StepEnds, subject: Any, result: object) -> None:
+        if mark.kind == "backward":
+            self.modules.tag(list(self.optimizers), with_state=False)
+        samples = self._sample(mark)
+        if mark.kind == "backward":
+            self.skipper.backward_ended()
+            if not self.optimizers and not self._waits_for_training(_SPEAKS_OF_AN_OPTIMIZER):
+                self._stop_if_enough(samples)
+        elif mark.kind == "forward":
+            self.skipper.forward_ended(subject)
+            if len(samples) <= 2:
+                self.tag()
+            if self.optimizers or self._samples[_BACKWARD]:
+                return
+            is_waiting = self._waits_for_training(_SPEAKS_OF_TRAINING) or self._waits_for_a_module()
+            if not is_waiting and self.steps.ends_step(mark):
+                self._stop_if_enough(samples)
+
+    def _stop_before_update(self, optimizer: torch.optim.Optimizer, _: object) -> None:
+        if self.steps.is_first(optimizer) and len(self._samples[_UPDATE]) == self._wanted:
+            self._stop("steps")
+
+    def _stop_after_update(self, *_: object) -> None:
+        self.skipper.update_ended()
+        samples = self._samples[_UPDATE]
+        # A GAN's second optimizer belongs to the step, and may be called only every few steps.
+        if not self._idle_optimizers() or (self._wanted == "auto" and len(samples) >= MOST_STEPS):
+            self._stop_if_enough(samples)
+
+    def _sample(self, mark: StepEnds) -> list[Sample]:
+        kind, self._launches_at_mark = mark.kind, self.gpu.launches
         gpu, memory = self.gpu, self.gpu.memory
         memory.synchronize()  # The host cannot run far ahead of the device, so other streams let go of their blocks.
         memory.update_peaks()
         gpu.guesser.step_ended(memory.last_id, is_update=kind != "forward")
         if not self.skipper.has_begun:
-            gpu.trace.add(StepEnds(kind, owner))
+            gpu.trace.add(mark)
         if kind != "forward":
             gpu.trace.flush()
         if kind == "optimizer" or not self.optimizers:
             self._errors_at_last_step = memory.errors_raised
         peaks = memory.peak_allocated_bytes, memory.peak_reserved_bytes
-        samples = self._samples[kind, owner]
+        samples = self._samples[mark]
         samples.append(Sample(memory.live_bytes, *peaks, memory.turnover_bytes, gpu.launches))
         return samples
 
@@ -122,13 +144,13 @@ class StepFinder:
             self.skipper.begin(reason, len(samples))
 
     def _note_later_stages(self) -> None:
-        is_training = bool(self._samples["backward", 0])
+        is_training = bool(self._samples[_BACKWARD])
         with contextlib.suppress(RecursionError):  # Generated source can nest too deeply to follow.
             for kind, line in find_stages(self.modules.alive(), is_training=is_training).items():
                 self.gpu.trace.add(LaterStage(kind, line))
 
     def _stop_if_no_step_comes(self) -> None:
-        has_stepped = self._samples["optimizer", 0] if self.optimizers else any(self._samples.values())
+        has_stepped = self._samples[_UPDATE] if self.optimizers else any(self._samples.values())
         if not has_stepped and self._wanted != "all" and self.gpu.launches > _LAUNCHES_BEFORE_A_STEP:
             self._stop("budget")
 
@@ -140,7 +162,7 @@ class StepFinder:
     def _waits_for_training(self, words: re.Pattern[str]) -> bool:
         """An evaluation or a warm-up often comes first, and must not be taken for the whole job."""
         if words not in self._is_spoken_of:
-            self._is_spoken_of[words] = _speaks_of(words)
+            self._is_spoken_of[words] = any(words.search("".join(lines)) for _, lines in users_sources())
         if self._is_spoken_of[words] and self._wanted != "all" and self.gpu.launches > _LAUNCHES_BEFORE_A_BACKWARD:
             self.gpu.note(NotReached("training"))
             self._stop("budget")
@@ -153,7 +175,3 @@ class StepFinder:
         if self.gpu.launches > _LAUNCHES_BEFORE_A_BACKWARD:
             self.gpu.note(NotReached("module", name))
         return self.gpu.launches <= _LAUNCHES_BEFORE_A_BACKWARD
-
-
-def _speaks_of(words: re.Pattern[str]) -> bool:
-    return any(words.search("".join(lines)) for _, lines in users_sources())

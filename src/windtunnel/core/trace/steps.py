@@ -1,4 +1,4 @@
-"""Which of a trace's marks are its steps."""
+"""What a step is, and which of a trace's marks are its steps."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from .entries import Alloc, BackwardBegins, Entry, Launch, StepEnds, StepKind
 
+_KINDS = ("forward", "backward", "optimizer")
 _ONE_OFF_RATIO = 1.5
 
 
@@ -29,27 +30,45 @@ class Steps:
         return spans[is_one_off:]
 
 
+class StepCounter:
+    """The one definition of a step, for a run under way and for its trace.
+
+    Steps are updates if an optimizer has begun one, else backward passes, else the calls of the busiest module that is
+    called again and again. Which it is can change as the run goes on.
+    """
+
+    def __init__(self) -> None:
+        self.counts: Counter[StepEnds] = Counter()
+        self._work: Counter[StepEnds] = Counter()
+        self.step: StepEnds | None = None
+        """The mark that ends a step, as far as can be told by now."""
+
+    def begin(self, mark: StepEnds) -> None:
+        """A run that fails in its first update has no steps, however many backward passes came before."""
+        self.step = max(self.step or mark, mark, key=self._rank)
+
+    def add(self, mark: StepEnds, work: int) -> None:
+        self.counts[mark] += 1
+        self._work[mark] += work
+        self.begin(mark)
+
+    def _rank(self, mark: StepEnds) -> tuple[int, bool, int, int]:
+        return _KINDS.index(mark.kind), self.counts[mark] > 1, self._work[mark], -mark.owner
+
+
 def find_steps(entries: Sequence[Entry]) -> Steps:
-    """Updates if an optimizer began one, else backward passes, else the calls of the busiest outermost module."""
-    marks: dict[StepEnds, list[int]] = {}
-    work: Counter[StepEnds] = Counter()
-    begun: set[StepKind] = set()
-    launches = 0
+    """The steps of a trace. A mark's work is the kernels since the mark before it."""
+    positions: dict[StepEnds, list[int]] = {}
+    counter, launches = StepCounter(), 0
     for position, entry in enumerate(entries):
         if type(entry) is Launch:
             launches += 1
         elif type(entry) is Alloc and entry.context.phase == "optimizer":
-            begun.add("optimizer")
+            counter.begin(StepEnds("optimizer"))
         elif type(entry) is BackwardBegins:
-            begun.add("backward")
+            counter.begin(StepEnds("backward"))
         elif type(entry) is StepEnds:
-            begun.add(entry.kind)
-            marks.setdefault(entry, []).append(position)
-            work[entry] += launches
+            counter.add(entry, launches)
+            positions.setdefault(entry, []).append(position)
             launches = 0
-    for kind in ("optimizer", "backward"):
-        if kind in begun:
-            return Steps(kind, marks.get(StepEnds(kind), []))
-    if not marks:
-        return Steps(None, [])
-    return Steps("forward", marks[max(marks, key=lambda mark: (len(marks[mark]) > 1, work[mark]))])
+    return Steps(counter.step.kind, positions.get(counter.step, [])) if counter.step else Steps(None, [])

@@ -2,12 +2,13 @@
 
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ...patches import Function, wrap
+from ... import events
+from ...events import Order
+from ...patches import Function
 
 Module = torch.nn.Module
 
@@ -18,15 +19,13 @@ def is_watched() -> bool:
 
 
 class ModuleTracker:
-    """Wraps the call itself, since a hook would switch off torch's fast paths."""
+    """The names of the modules, and of the one that is running."""
 
     def __init__(self) -> None:
         self.current: str | None = None
-        self.before_outermost: Callable[[Module, object], None] = lambda module, arguments: None
-        self.after_outermost: Callable[[Module, object], None] = lambda module, result: None
         self.outermost: list[weakref.ref[Module]] = []
         self._names: dict[int, str] = {}
-        wrap(Module, "_call_impl", self._call)
+        events.forward.around(self._call, Order.WATCH)
 
     def _call(self, original: Function, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_watched():
@@ -34,14 +33,9 @@ class ModuleTracker:
         outer = self.current
         self.current = self._names.get(id(module)) or self._name(module, outer)
         try:
-            if outer is None:
-                self.before_outermost(module, (args, kwargs))
-            result = original(module, *args, **kwargs)
+            return original(module, *args, **kwargs)
         finally:
             self.current = outer
-        if outer is None:
-            self.after_outermost(module, result)
-        return result
 
     def _name(self, module: Module, outer: str | None) -> str:
         is_wrapper = isinstance(module, torch.nn.parallel.DistributedDataParallel)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ... import events
 from ...frames import is_ours
 from ...patches import Function, wrap
 from .fingerprint import PLAIN, tensors_in
@@ -41,7 +42,7 @@ def watch_torch(probe: Probe) -> None:
         return
     for name in ("tolist", "numpy", "__repr__"):
         wrap(torch.Tensor, name, partial(_read, ledger))
-    wrap(torch, "save", partial(_save, ledger))
+    events.save.before(lambda checkpoint, _: ledger.anchor("read", f"{checkpoint.library}.save", checkpoint.state))
     _entered.append(recorder)
     recorder.__enter__()  # type: ignore[no-untyped-call]
 
@@ -154,11 +155,6 @@ def _read(ledger: Ledger, original: Function, tensor: torch.Tensor, *args: Any, 
     result = original(tensor, *args, **options)
     ledger.anchor(_role_of_read(), original.__name__.strip("_"), tensor)
     return result
-
-
-def _save(ledger: Ledger, original: Function, obj: object, *args: Any, **options: Any) -> Any:
-    ledger.anchor("read", "torch.save", obj)
-    return original(obj, *args, **options)
 
 
 def _note_compile(probe: Probe, original: Function, *args: Any, **options: Any) -> Any:

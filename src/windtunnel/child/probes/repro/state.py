@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from ... import events
 from .fingerprint import bytes_of, fingerprint, local, on_host, tensors_in, unwatched
-from .modules import Module, ModuleTracker
+from .modules import Module, ModuleTracker, is_watched
 
 _VALUES_PER_SKETCH = 512
 _FEWEST_VALUES_PER_TENSOR = 4
@@ -22,12 +23,12 @@ class StateRecorder:
         self._names: list[str] = []
         self._fed: int | None = None
         self._batch = self._generator = 0
-        modules.before_outermost = self._see_batch
+        events.forward.before(self._see_batch)
 
     def _see_batch(self, module: Module, arguments: object) -> None:
         """A running checksum, so that micro-batches come to the same as the batch that they were cut from."""
         first = next(tensors_in(arguments), None)
-        if first is None or (first := local(first)) is None or not torch.is_grad_enabled():
+        if first is None or not is_watched() or (first := local(first)) is None or not torch.is_grad_enabled():
             return
         with unwatched():
             if self._fed is None:
