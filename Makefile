@@ -7,7 +7,7 @@ LIBRARIES := accelerate==1.16.0 datasets==5.2.0 huggingface_hub==2.8.0 lightning
 	safetensors==0.8.0 transformers==5.27.1 trl==1.20.0
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-torch test-heavy record docs conformance benchmarks
+.PHONY: demo test lint test-torch test-heavy record record-traces docs conformance benchmarks
 
 demo: $(VENV)/ready
 	windtunnel run --gpu a100-40gb examples/train_gpt.py
@@ -37,6 +37,10 @@ record: $(VENV)/ready
 # Writes the tables of docs/findings.md from the registry of findings.
 docs: $(VENV)/ready
 	python tests/manual/test_findings.py
+
+# Writes tests/analysis/traces again, after a change to what the child records.
+record-traces: $(VENV)/ready
+	python tests/analysis/record.py
 
 # All of PyTorch's OpInfo and ModuleInfo entries. `make test` runs a sample.
 conformance: $(VENV)/ready

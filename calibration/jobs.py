@@ -16,6 +16,7 @@ from windtunnel.core.hardware.links import Interconnect
 from windtunnel.core.results.run import Time
 from windtunnel.core.trace.entries import Entry, StepEnds
 from windtunnel.core.trace.steps import find_steps
+from windtunnel.core.trace.trace import Trace
 
 _PRECISIONS = {"fp32": "fp32", "tf32": "fp32", "fp16": "fp16", "fp64": "fp64", "amp_fp16": "amp"}
 
@@ -50,7 +51,7 @@ def step_seconds(entries: list[Entry], card: Card) -> float:
 def estimate(job: Observation) -> Time:
     """As `run` reports it, with the range."""
     [entries] = job.predict.args
-    return estimate_time(entries, find_steps(entries), find_gpu(job.gpu))
+    return estimate_time(Trace(entries), find_gpu(job.gpu))
 
 
 def _job(row: dict[str, str]) -> str:

@@ -45,7 +45,7 @@ def _rehearse(words: list[str], gpu: str, gpus: int, steps: int | str) -> list[E
         steps=steps,
         world=make_world(gpus),
     )
-    return [entry for entry in observe(setup, "stderr").seen.entries if not isinstance(entry, Alloc | Free)]
+    return [entry for entry in observe(setup, "stderr").seen.trace if not isinstance(entry, Alloc | Free)]
 
 
 def _keep(entries: list[Entry], path: Path) -> None:

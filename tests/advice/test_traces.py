@@ -12,7 +12,7 @@ from windtunnel.core.hardware import find_gpu
 from windtunnel.core.hardware.gpu import CalibratedGpu
 from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, Launch, Outside, StepEnds
 from windtunnel.core.trace.shared import Context, Frame, Group, Kernel
-from windtunnel.core.trace.steps import find_steps
+from windtunnel.core.trace.trace import Trace
 
 H100 = find_gpu("h100")
 LISTED = PriceBook()
@@ -38,9 +38,9 @@ def steps(kernel, forward=(), backward=(), passes=1):
 
 
 def advice(entries, gpu=H100, prices=LISTED, failure=None):
-    found = find_steps(entries)
-    memory, time = assess_memory(entries, found, gpu, failure), estimate_time(entries, found, gpu)
-    return {each.code: each for each in advise(Subject(entries, found, gpu, memory, time, prices))}
+    trace = Trace(entries)
+    memory, time = assess_memory(trace, gpu, failure), estimate_time(trace, gpu)
+    return {each.code: each for each in advise(Subject(trace, gpu, memory, time, prices))}
 
 
 def test_nccls_buffers_are_not_fragmentation():

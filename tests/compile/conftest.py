@@ -19,7 +19,7 @@ class Run:
         self.rehearsed = observe(
             Setup(job, find_gpu(gpu), find_interpreter(None, oldest_torch="2.10"), steps="all", **options), "stderr"
         )
-        self.entries = self.rehearsed.seen.entries
+        self.entries = self.rehearsed.seen.trace
 
     def all(self, kind, function):
         def is_inside(entry):

@@ -1,6 +1,7 @@
 from windtunnel.core.trace.entries import End
 from windtunnel.core.trace.notes import Compilation
 from windtunnel.core.trace.shared import Frame
+from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.rehearse import report_on
 from windtunnel.rehearsal.report.compiled import compile_failure, compile_findings
@@ -22,7 +23,7 @@ def test_a_failure_in_backward_has_the_script_rehearsed_again_eagerly(run):
 
 def test_only_an_error_inside_compiled_code_calls_for_an_eager_run():
     def failure(reason, stack):
-        return compile_failure(Attempt([End(reason, "KeyError: 1\nand more", stack)], None))
+        return compile_failure(Attempt(Trace([End(reason, "KeyError: 1\nand more", stack)]), None))
 
     assert failure("failed", COMPILED) == "KeyError: 1"
     assert failure("failed", SCRIPT) is None
@@ -32,6 +33,6 @@ def test_only_an_error_inside_compiled_code_calls_for_an_eager_run():
 
 def test_many_failures_make_one_finding():
     notes = [Compilation("part-eager", name, "KeyError: {}", COMPILED) for name in "fgh"]
-    (finding,) = compile_findings(Attempt(notes, None))
+    (finding,) = compile_findings(Attempt(Trace(notes), None))
     assert "f(): KeyError: {} (and 2 more)" in finding.message
     assert (finding.code, finding.file, finding.line) == ("compile-eager", "train.py", 7)

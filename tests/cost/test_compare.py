@@ -13,6 +13,7 @@ from windtunnel.core.results.common import Status
 from windtunnel.core.results.run import Fit
 from windtunnel.core.trace.entries import Alloc, Fact
 from windtunnel.core.trace.shared import Frame
+from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal import OLDEST_TORCH, Setup
 from windtunnel.rehearsal.compare.batch import BatchChoice
 from windtunnel.rehearsal.compare.carry import carry
@@ -68,7 +69,7 @@ def compared(rehearsed, cards=AMPERES, batch=None, **terms):
 
 
 def with_entry(rehearsed, entry):
-    return replace(rehearsed, seen=replace(rehearsed.seen, entries=[entry, *rehearsed.seen.entries]))
+    return replace(rehearsed, seen=replace(rehearsed.seen, trace=Trace([entry, *rehearsed.seen.trace])))
 
 
 def test_a_carried_trace_gives_what_a_rehearsal_on_that_card_gives(on_a100):

@@ -7,6 +7,7 @@ from windtunnel.core.results.run import Time
 from windtunnel.core.trace.entries import Collective, End, StepEnds
 from windtunnel.core.trace.length import Batch, PlannedSteps, Schedule
 from windtunnel.core.trace.shared import Context, Group
+from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.length import UnknownLengthError, find_length
 
@@ -17,7 +18,7 @@ def length_of(step, given=None, *, ending="steady", tokens=None, gpus=1, factor=
     """Of four steps, each with the entries that `step` gives for its number."""
     entries = [entry for number in range(4) for entry in (*step(number), StepEnds("optimizer"))]
     time = Time(tokens_per_step=tokens)
-    length = find_length(Attempt([*entries, End(ending)], None), time, gpus, given or Length(), factor)
+    length = find_length(Attempt(Trace([*entries, End(ending)]), None), time, gpus, given or Length(), factor)
     return length and length.steps
 
 

@@ -28,6 +28,17 @@ def test_values_are_those_of_ranks_that_all_hold_the_same(rank):
     assert incoming.tolist() == [4] * 16
 
 
+def test_collectives_are_numbered_in_their_group_and_transfers_in_their_direction(rank):
+    dist.init_process_group("nccl")
+    twin = dist.new_group()
+    for group in (None, twin, None):
+        dist.all_reduce(torch.ones(4, device="cuda"), group=group)
+    for transfer in (dist.send, dist.recv, dist.send):
+        transfer(torch.ones(4, device="cuda"), 1)
+    found = [(each.group.name, each.sequence) for each in rank.log.all(Collective)]
+    assert found == [("0", 1), ("1", 1), ("0", 2), ("0", 1), ("0", 1), ("0", 2)]
+
+
 def test_objects_arrive_as_copies(rank):
     dist.init_process_group("nccl")
     dist.all_gather_object(gathered := [None] * 16, {"seen": [1]})

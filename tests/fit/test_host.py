@@ -9,6 +9,7 @@ from windtunnel.child.host.tally import PinnedPool
 from windtunnel.core.results.guard import GuardReport
 from windtunnel.core.trace.entries import StepEnds
 from windtunnel.core.trace.host import HostUse, Saved, TrainingState
+from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import make_world
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.host import assess_host
@@ -21,7 +22,7 @@ STEP = StepEnds("optimizer")
 
 def assess(*entries, gpus=1, really_taken_bytes=0):
     child = ChildRun("exited", 0, None, Path(), 1.0, really_taken_bytes, GIB, [], GuardReport())
-    return assess_host(Attempt(list(entries), child), make_world(gpus))
+    return assess_host(Attempt(Trace(list(entries)), child), make_world(gpus))
 
 
 def test_hollow_weights_pinned_buffers_loaders_and_saves_are_counted(cli, script):

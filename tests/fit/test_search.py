@@ -14,6 +14,7 @@ from windtunnel.core.hardware import find_gpu
 from windtunnel.core.results.guard import GuardReport
 from windtunnel.core.trace.entries import Alloc, End, Free, StepEnds
 from windtunnel.core.trace.shared import Context
+from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.fit.search import Search, find_largest_fit, fit_findings
@@ -56,11 +57,11 @@ def train(weights_bytes, activations_bytes, *, optimizer_bytes=MIB, steps=4, eva
         entries.append(StepEnds("optimizer"))
     if evaluation_bytes:
         take(evaluation_bytes, "forward", "Metric")
-    return Attempt([*entries, End("steady" if steps else "script-ended")], CHILD)
+    return Attempt(Trace([*entries, End("steady" if steps else "script-ended")]), CHILD)
 
 
 def crash(message="AssertionError: no"):
-    return Attempt([End("failed", message)], CHILD)
+    return Attempt(Trace([End("failed", message)]), CHILD)
 
 
 def search(job, *arguments, most=None):

@@ -2,7 +2,7 @@ from windtunnel.analysis.memory import CONTEXT_BYTES, assess_memory
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.trace.entries import Alloc, BackwardBegins, Free, StepEnds, Tag
 from windtunnel.core.trace.shared import Context, Frame
-from windtunnel.core.trace.steps import find_steps
+from windtunnel.core.trace.trace import Trace
 
 GIB = 1 << 30
 
@@ -14,7 +14,7 @@ def at(line, phase="forward", module=""):
 def assess(entries, usable_gib=100, failure=None):
     capacity = int(usable_gib * GIB) + CONTEXT_BYTES
     gpu = Gpu(id="card", name="Card", compute_capability=(8, 0), capacity_bytes=capacity, capacity_is_measured=True)
-    return assess_memory(entries, find_steps(entries), gpu, failure)
+    return assess_memory(Trace(entries), gpu, failure)
 
 
 def test_the_peak_is_split_by_what_each_block_turns_out_to_be():

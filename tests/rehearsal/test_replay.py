@@ -30,6 +30,6 @@ def test_the_replayed_allocator_equals_the_live_one(script):
     interpreter = find_interpreter(Path(sys.executable), oldest_torch=OLDEST_TORCH)
     seen = attempt(Setup(make_job([str(job)], None), gpu, interpreter), "none")
     assert seen.all(EmptyCache) and seen.all(RecordStream) and "refused" in {each.outcome for each in seen.all(Alloc)}
-    memory = assess_memory(seen.entries, seen.steps, gpu)
+    memory = assess_memory(seen.trace, gpu)
     assert memory.peak_allocated_bytes == seen.end.peak_allocated_bytes
     assert memory.peak_reserved_bytes == seen.end.peak_reserved_bytes

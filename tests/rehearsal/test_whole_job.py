@@ -17,6 +17,7 @@ from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, End
 from windtunnel.core.trace.length import PlannedSteps, Schedule
 from windtunnel.core.trace.notes import SkippingAhead, UnseenKernel
 from windtunnel.core.trace.shared import Context, Group, Kernel, TensorSpec
+from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import make_world
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
@@ -57,7 +58,7 @@ def train(setup, *, weights=GIB, batch=None, before=(), each=lambda step: [], af
         entries += [Alloc(FORWARD, step, batch * GIB, "tensor", outcome), Launch(FORWARD, product)]
         entries += [BackwardBegins(FORWARD), Launch(BACKWARD, product), *each(step), Free(step)]
         entries += [StepEnds("backward"), StepEnds("optimizer")]
-    return Attempt([*entries, *(after or [End("steady")])], CHILD)
+    return Attempt(Trace([*entries, *(after or [End("steady")])]), CHILD)
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def ask(monkeypatch):
 
         def attempt(setup):
             seen = job(setup)
-            return replace(seen, entries=[Fact("name", None), *seen.entries])
+            return replace(seen, trace=Trace([Fact("name", None), *seen.trace]))
 
         python = Interpreter(Path("python"), "3.12.0", "2.13.0")
         setup = Setup(Job(Path("train.py"), None, ("--batch=2",)), find_gpu(gpu), python)

@@ -8,7 +8,7 @@ from windtunnel.analysis.timing import estimate_time
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.trace.entries import Collective, Launch, StepEnds, StreamEvent
 from windtunnel.core.trace.shared import Context, Group, Kernel, TensorSpec
-from windtunnel.core.trace.steps import find_steps
+from windtunnel.core.trace.trace import Trace
 
 ITEM_BYTES = {"float64": 8, "int64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1}
 
@@ -60,11 +60,10 @@ class Make:
         return [StreamEvent(self.context(), "record", event, on), StreamEvent(self.context(), "wait", event, stream)]
 
     def trace(self, step, steps=3):
-        entries = [*step, StepEnds("optimizer")] * steps
-        return entries, find_steps(entries)
+        return Trace([*step, StepEnds("optimizer")] * steps)
 
     def time(self, step, gpu="h100", **options):
-        return estimate_time(*self.trace(step), find_gpu(gpu) if isinstance(gpu, str) else gpu, **options)
+        return estimate_time(self.trace(step), find_gpu(gpu) if isinstance(gpu, str) else gpu, **options)
 
 
 @pytest.fixture(scope="session")

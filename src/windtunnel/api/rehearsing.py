@@ -132,7 +132,7 @@ def _conduct(inquiry: Inquiry, output: Output) -> tuple[RunReport, Rehearsed]:
     with RehearsalProgress() as progress:
         report, rehearsed = conduct(inquiry, output, progress)
     seen = rehearsed.seen
-    return replace(report, profile=profile_step(seen.entries, seen.steps, rehearsed.setup.gpu)), rehearsed
+    return replace(report, profile=profile_step(seen.trace, rehearsed.setup.gpu)), rehearsed
 
 
 def _read_search(options: RehearsalOptions) -> Search | None:
@@ -225,12 +225,12 @@ class _RehearsalFiles:
             if report.time.unknown_because:
                 print_error(f"No timeline was written, because {report.time.unknown_because}.")
                 return None
-            spans = predict_spans(seen.entries, seen.steps, setup.gpu, interconnect=setup.interconnect)
+            spans = predict_spans(seen.trace, setup.gpu, interconnect=setup.interconnect)
             return timeline_file(spans, setup.gpu.name, secrets)
 
         contents = {
             self._page: lambda: make_page(report, command).encode(),
-            self._snapshot: lambda: pickle.dumps(secrets.mask_all(make_snapshot(seen.entries, setup.gpu)), 4),
+            self._snapshot: lambda: pickle.dumps(secrets.mask_all(make_snapshot(seen.trace, setup.gpu)), 4),
             self._timeline: timeline,
         }
         write_files(report, contents)

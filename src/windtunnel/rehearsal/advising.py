@@ -13,7 +13,7 @@ def add_advice(report: RunReport, rehearsed: Rehearsed) -> RunReport:
     """Within each severity, what bears on the verdict stays first."""
     setup, seen = rehearsed.setup, rehearsed.seen
     prices = setup.terms.prices
-    job = Subject(seen.entries, seen.steps, setup.gpu, report.memory, report.time, prices, setup.interconnect)
+    job = Subject(seen.trace, setup.gpu, report.memory, report.time, prices, setup.interconnect)
     advice = [with_money(finding, report) for finding in advise(job)]
     # The general fix for running out of memory gives way to one that was worked out for this job.
     superseded = [Code.OUT_OF_MEMORY] * any(each.code == Code.HOW_TO_FIT for each in advice)

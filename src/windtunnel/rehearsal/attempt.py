@@ -3,17 +3,17 @@
 import os
 import re
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, TypeVar
 
 from windtunnel.analysis.cost import Terms
 from windtunnel.analysis.memory import usable_bytes
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect
-from windtunnel.core.trace.entries import End, Entry, Process, Tag
+from windtunnel.core.trace.entries import End, Process, Tag
 from windtunnel.core.trace.host import HostUse, TrainingState
 from windtunnel.core.trace.notes import Note
-from windtunnel.core.trace.steps import Steps, find_steps
+from windtunnel.core.trace.steps import Steps
+from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import World, make_world
 from windtunnel.rehearsal.processes import OtherProcess, read_processes
 from windtunnel.runtime import ChildRun, Interpreter, Job, Limits, SandboxPolicy, run_child
@@ -51,7 +51,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Attempt:
-    entries: list[Entry]
+    trace: Trace
     child: ChildRun
     others: tuple[OtherProcess, ...] = ()
 
@@ -62,19 +62,19 @@ class Attempt:
 
     @property
     def process(self) -> Process | None:
-        return self.entries[0] if self.entries and isinstance(self.entries[0], Process) else None
+        return self.trace.last(Process)
 
-    @cached_property
+    @property
     def steps(self) -> Steps:
-        return find_steps(self.entries)
+        return self.trace.steps
 
-    @cached_property
+    @property
     def end(self) -> End | None:
         """None where the child was killed, crashed or left without a word."""
-        return next(reversed(self.all(End)), None)
+        return self.trace.last(End)
 
     def all(self, kind: type[E]) -> list[E]:
-        return [entry for entry in self.entries if type(entry) is kind]
+        return self.trace.of(kind)
 
 
 class InterruptedAttempt(KeyboardInterrupt):
@@ -115,7 +115,7 @@ def attempt(setup: Setup, output: Output, errors_to_raise: int | None = None) ->
         stand_ins=("nvidia-smi", *MPI_PROGRAMS),
     ) as child:
         entries, others = read_processes(child.folder)
-        seen = _cut_to(setup.steps, Attempt(entries, child, others))
+        seen = _cut_to(setup.steps, Attempt(Trace(entries), child, others))
         if child.ending == "interrupted":
             raise InterruptedAttempt(seen)
         return seen
@@ -136,5 +136,5 @@ def _cut_to(wanted: StepsWanted, result: Attempt) -> Attempt:
     ends, end = result.steps.ends, result.end
     if not isinstance(wanted, int) or len(ends) <= wanted or not end or end.reason not in ("script-ended", "budget"):
         return result
-    kept = [entry for entry in result.entries[ends[wanted - 1] + 1 :] if isinstance(entry, _OF_THE_WHOLE_RUN)]
-    return replace(result, entries=[*result.entries[: ends[wanted - 1] + 1], *kept, End("steps")])
+    kept = [entry for entry in result.trace[ends[wanted - 1] + 1 :] if isinstance(entry, _OF_THE_WHOLE_RUN)]
+    return replace(result, trace=Trace([*result.trace[: ends[wanted - 1] + 1], *kept, End("steps")]))

@@ -30,7 +30,7 @@ def find_failure(attempt: Attempt, setup: Setup) -> Exception | None:
     end = attempt.end
     if beside := next((each for each in attempt.others if each.is_beside), None):
         return _at(beside.stack, _SHARED_GPU)
-    if attempt.child.ending == "escaped" or (end is None and (attempt.entries or attempt.child.ending != "exited")):
+    if attempt.child.ending == "escaped" or (end is None and (attempt.trace or attempt.child.ending != "exited")):
         return explain_cut_short(attempt)
     if end is None:
         return _explain_no_trace(attempt, setup)
@@ -50,7 +50,7 @@ def find_failure(attempt: Attempt, setup: Setup) -> Exception | None:
         return _at(end.stack, _describe_script_error(attempt, end, setup.world))
     if end.reason == "script-ended" and end.message and not attempt.steps.ends:
         return _at(end.stack, f"The script ended without a step, after an error: {end.message}")
-    if not any(type(entry) is Alloc for entry in attempt.entries):
+    if not attempt.trace.positions(Alloc):
         return _explain_no_trace(attempt, setup)
     return None
 

@@ -8,7 +8,7 @@ from statistics import median
 
 from windtunnel.analysis.cost import Length, WholeLength
 from windtunnel.core.results.run import Time
-from windtunnel.core.trace.entries import Entry, StepEnds
+from windtunnel.core.trace.entries import StepEnds
 from windtunnel.core.trace.growth import HORIZON_STEPS
 from windtunnel.core.trace.length import Batch, PlannedSteps, Schedule
 from windtunnel.core.trace.parallelism import find_parallelism
@@ -56,7 +56,7 @@ def growth_horizon(seen: Attempt, time: Time, gpu_count: int, given: Length) -> 
 
 def steps_per_epoch(seen: Attempt, batch_factor: float = 1) -> int:
     """By the loader that feeds the most steps. An evaluation's feeds few, though with many batches."""
-    by_step = [Counter(each for each in step if type(each) is Batch) for step in steady_steps(seen)]
+    by_step = [Counter(each for each in step if type(each) is Batch) for step in seen.trace.steady_steps]
     fed = Counter(batch for step in by_step for batch in step)
     if not fed:
         raise UnknownLengthError("no step takes its batch from a DataLoader")
@@ -69,7 +69,7 @@ def steps_per_epoch(seen: Attempt, batch_factor: float = 1) -> int:
 def _read_from_script(seen: Attempt) -> WholeLength | None:
     if seen.end and seen.end.reason == "script-ended" and seen.steps.ends:
         return WholeLength(len(seen.steps.ends), "all that the script takes")
-    watched = seen.entries[: max(seen.steps.ends, default=0)]
+    watched = seen.trace[: max(seen.steps.ends, default=0)]
     if planned := next((each for each in reversed(watched) if type(each) is PlannedSteps), None):
         return WholeLength(planned.steps, f"by {planned.library}") if planned.steps > 0 else None
     # The longest, since a shorter one may cover only a phase.
@@ -80,7 +80,7 @@ def _scheduled(seen: Attempt) -> Iterator[WholeLength]:
     positions: dict[tuple[str, int], list[int]] = {}
     for start, end in pairwise([0, *seen.steps.ends]):
         # The last of each kind, since two optimizers may have the same schedule.
-        latest = {each[:2]: each.position for each in seen.entries[start:end] if type(each) is Schedule}
+        latest = {each[:2]: each.position for each in seen.trace[start:end] if type(each) is Schedule}
         for key, position in latest.items():
             positions.setdefault(key, []).append(position)
     for (name, length), seen_at in positions.items():
@@ -99,17 +99,15 @@ def _scheduled(seen: Attempt) -> Iterator[WholeLength]:
 
 
 def _replicas(seen: Attempt, gpu_count: int) -> int:
-    parallelism = find_parallelism(steady_steps(seen), gpu_count)
+    parallelism = find_parallelism(seen.trace.steady_steps, gpu_count)
     if parallelism.is_pipelined:
         raise UnknownLengthError("ranks pass activations along, so it is not clear how many share a batch")
     return 1 if is_alone(seen) or trains_apart(seen) else parallelism.replicas
 
 
-def steady_steps(seen: Attempt) -> list[list[Entry]]:
-    return [seen.entries[span.start : span.stop] for span in seen.steps.steady_spans]
-
-
 def micro_batches_per_step(seen: Attempt) -> float:
     """As the script stands: its backward passes to an update."""
-    counts = [sum(type(each) is StepEnds and each.kind == "backward" for each in step) for step in steady_steps(seen)]
+    counts = [
+        sum(type(each) is StepEnds and each.kind == "backward" for each in step) for step in seen.trace.steady_steps
+    ]
     return (median(counts) or 1) if counts and seen.steps.kind == "optimizer" else 1

@@ -91,8 +91,8 @@ def report_on(rehearsed: Rehearsed) -> RunReport:
     stopped_by = _STOPPED_BY[seen.end.reason] if seen.end and is_complete else "failure"
     if seen.is_partial and failure_position is None:
         stopped_by = _STOPPED_BY[seen.child.ending]
-    memory = weigh_projections(seen, assess_memory(seen.entries, seen.steps, setup.gpu, failure_position))
-    time = estimate_time(seen.entries, seen.steps, setup.gpu, interconnect=setup.interconnect)
+    memory = weigh_projections(seen, assess_memory(seen.trace, setup.gpu, failure_position))
+    time = estimate_time(seen.trace, setup.gpu, interconnect=setup.interconnect)
     horizon = growth_horizon(seen, time, setup.world.gpus, setup.terms.length) if memory.growth else 0
     if memory.fits and stopped_by != "script-ended" and _could_be_reversed(seen, memory, horizon):
         memory = replace(memory, fits=None)

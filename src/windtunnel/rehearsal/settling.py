@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from windtunnel.core.trace.entries import End
 from windtunnel.core.trace.notes import SkippingAhead, SkippingStopped
+from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import check_rank
 from windtunnel.rehearsal.attempt import Attempt, Output, Setup
 from windtunnel.rehearsal.peers import attempt_with_peers
@@ -49,10 +50,10 @@ def settle_skipping(attempt: Attempt) -> Attempt:
     began, end = attempt.all(SkippingAhead), attempt.end
     if not began or attempt.is_partial or (end and end.reason not in _NOT_OUR_STOP):
         return attempt
-    entries = [entry for entry in attempt.entries if entry is not end]
+    entries = [entry for entry in attempt.trace if entry is not end]
     if end is None:
         entries.append(SkippingStopped("abrupt"))
     elif end.reason != "script-ended" and "StopIteration" not in end.message:
         entries.append(SkippingStopped("failed", next(iter(end.message.splitlines()), ""), end.stack))
     reason = began[0].reason
-    return replace(attempt, entries=[*entries, end._replace(reason=reason, message="") if end else End(reason)])
+    return replace(attempt, trace=Trace([*entries, end._replace(reason=reason, message="") if end else End(reason)]))

@@ -38,7 +38,7 @@ def sized_by_the_batch(job: Subject) -> set[Life]:
         life
         for life in job.lives
         if not life.role and life.kernel and life.context.phase != "optimizer" and life.context not in gathering
-        if life.context.module or life.context.phase != "forward" or life.end < len(job.entries)
+        if life.context.module or life.context.phase != "forward" or life.end < len(job.trace)
         if not _is_weight_shaped(life, weights)
     }
 

@@ -116,7 +116,7 @@ def _has_fp32_gradients(job: Subject, sums: list[Collective]) -> bool:
     summed = sum(each.size_bytes for each in sums) / len(job.window)
     updates = (each.kernel for each in job.launches if each.context.phase == "optimizer")
     is_fp32 = any(tensor.dtype == "float32" and tensor.shape for kernel in updates for tensor in kernel.outputs[:1])
-    weights = sum(life.size_bytes for life in job.lives if life.role == "parameters" and life.end == len(job.entries))
+    weights = sum(life.size_bytes for life in job.lives if life.role == "parameters" and life.end == len(job.trace))
     return is_fp32 and 0.75 * weights < summed < 1.25 * weights
 
 

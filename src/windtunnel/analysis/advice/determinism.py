@@ -78,7 +78,7 @@ def cudnn_benchmark(job: Subject) -> Iterator[Finding]:
 
 
 def unseeded_generators(job: Subject) -> Iterator[Finding]:
-    places = {note.generator: at(note.stack) for note in reversed(job.of(Unseeded))}
+    places = {note.generator: at(note.stack) for note in reversed(job.trace.of(Unseeded))}
     is_device_unseeded = places.pop("device", None) is not None
     draws = (each for each in job.all_launches if _draws(each)) if is_device_unseeded else iter(())
     if "torch" not in places and (draw := next(draws, None)):
@@ -95,7 +95,7 @@ def unseeded_generators(job: Subject) -> Iterator[Finding]:
 
 
 def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
-    for note in job.of(SharedGenerator)[:1]:
+    for note in job.trace.of(SharedGenerator)[:1]:
         yield Finding(
             code=Code.GENERATOR_SHARED_BY_WORKERS,
             severity="warning",
@@ -160,7 +160,7 @@ def _draws(launch: Launch) -> bool:
 
 
 def _mode(job: Subject) -> DeterminismMode | None:
-    return next((note.mode for note in job.of(Determinism)), None)
+    return next((note.mode for note in job.trace.of(Determinism)), None)
 
 
 def _severity(job: Subject) -> Severity:

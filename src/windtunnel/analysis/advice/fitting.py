@@ -76,7 +76,7 @@ def _cheapest_ways(job: Subject) -> list[tuple[Sequence[Remedy], int]]:
 
 def _room(job: Subject) -> float:
     """The card, or the part of it that the script allows itself."""
-    fraction = next((each.fraction for each in reversed(job.entries) if type(each) is MemoryFraction), 1)
+    fraction = next((each.fraction for each in reversed(job.trace.of(MemoryFraction))), 1)
     return min(job.memory.capacity_bytes, fraction * job.memory.capacity_bytes + job.outside_bytes)
 
 
@@ -84,7 +84,7 @@ def _near_the_peaks(job: Subject) -> list[Life]:
     """What is alive in the step of the peak. Other steps are like it, and each set of remedies goes over these."""
     ends, peak = job.steps.ends, job.peak_position
     start = max((end for end in ends if end < peak), default=0)
-    stop = min((end for end in ends[1:] if end >= peak), default=len(job.entries))
+    stop = min((end for end in ends[1:] if end >= peak), default=len(job.trace))
     least_bytes = job.memory.peak_allocated_bytes >> 16
     return [life for life in job.lives if life.end > start and life.start < stop and life.size_bytes > least_bytes]
 

@@ -37,14 +37,14 @@ class Loop(NamedTuple):
 
 
 def find_loop(job: Subject) -> Loop:
-    return next((Loop(**note._asdict()) for note in reversed(job.of(TrainerStarted))), Loop())
+    return next((Loop(**note._asdict()) for note in reversed(job.trace.of(TrainerStarted))), Loop())
 
 
 def find_loader(job: Subject) -> LoaderStarted | None:
     """The one that feeds the steady steps, and not one that evaluates: the last to start before its first batch."""
     fed = Counter(entry.loader for entry in job.in_window() if type(entry) is Batch)
     busiest, started = max(fed, key=fed.__getitem__, default=None), None
-    for entry in job.entries if fed else ():
+    for entry in job.trace if fed else ():
         if type(entry) is LoaderStarted:
             started = entry
         elif type(entry) is Batch and entry.loader == busiest:

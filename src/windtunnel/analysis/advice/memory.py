@@ -14,6 +14,7 @@ from windtunnel.core.results.fix import Fix
 from windtunnel.core.trace.entries import AllocatorSettings, BackwardBegins, Entry, Launch
 from windtunnel.core.trace.notes import GraphBuilt, NotReached
 from windtunnel.core.trace.shared import Context, Frame
+from windtunnel.core.trace.trace import Trace
 from windtunnel.core.units.numbers import format_bytes
 
 _EXPANDABLE = "expandable_segments:True"
@@ -63,7 +64,7 @@ def gradients_kept(job: Subject) -> Iterator[Finding]:
     # They would be made anew in the course of backward, so only a peak that comes early in it is lowered.
     renewed = _renewed_in_backward(job, set(old), backward)
     gain = Gain(memory_bytes=min(sum(map(_size, old)), find_peak(job.lives)[0] - renewed))
-    if _is_noticeable(job, gain) and isinstance(entry := job.entries[backward], BackwardBegins):
+    if _is_noticeable(job, gain) and isinstance(entry := job.trace[backward], BackwardBegins):
         yield Finding(
             code=Code.GRADIENTS_KEPT,
             severity=job.severity(gain),
@@ -76,7 +77,9 @@ def gradients_kept(job: Subject) -> Iterator[Finding]:
 
 def evaluation_with_gradients(job: Subject) -> Iterator[Finding]:
     differentiated = {_lines(frame) for context in _forward_calls(job) for frame in frames(context)}
-    notes = [note for note in job.of(GraphBuilt) if _lines(note.stack) not in differentiated and _is_over(job, note)]
+    notes = [
+        note for note in job.trace.of(GraphBuilt) if _lines(note.stack) not in differentiated and _is_over(job, note)
+    ]
     if notes:
         calls = {_lines(note.stack) for note in notes}
         inside = {
@@ -134,7 +137,7 @@ def fragmentation(job: Subject) -> Iterator[Finding]:
 
 def expandable_segments_fix(job: Subject) -> Fix:
     """A new value would drop the script's own settings, or be overridden by them."""
-    if any(type(entry) is AllocatorSettings and entry.text for entry in job.entries):
+    if any(settings.text for settings in job.trace.of(AllocatorSettings)):
         return Fix(code=f"# Add {_EXPANDABLE} to the allocator's present settings.").making("expandable-segments")
     return Fix("", f"export PYTORCH_ALLOC_CONF={_EXPANDABLE}  # in the shell").making("expandable-segments")
 
@@ -146,9 +149,9 @@ def saved_by_expandable_segments(job: Subject) -> int:
         return 0
     settings = AllocatorSettings(_EXPANDABLE)
     entries: list[Entry] = [settings]
-    for entry in job.entries:
+    for entry in job.trace:
         entries += [entry, settings] if type(entry) is AllocatorSettings else [entry]
-    return max(reserved - least_reserved_bytes(entries, job.gpu.capacity_bytes), 0)
+    return max(reserved - least_reserved_bytes(Trace(entries), job.gpu.capacity_bytes), 0)
 
 
 def _outliving_their_successors(job: Subject, ends: list[int]) -> set[Life]:
@@ -168,8 +171,8 @@ def _outliving_their_successors(job: Subject, ends: list[int]) -> set[Life]:
 def _renewed_in_backward(job: Subject, gradients: set[Life], backward: int) -> int:
     """The peak of one step if its gradients came to be only as backward reaches their modules."""
     start = max(end for end in job.steps.ends if end < backward)
-    stop = min((end for end in job.steps.ends if end > backward), default=len(job.entries))
-    launches = ((position, job.entries[position]) for position in reversed(range(backward, stop)))
+    stop = min((end for end in job.steps.ends if end > backward), default=len(job.trace))
+    launches = ((position, job.trace[position]) for position in reversed(range(backward, stop)))
     reached = {each.context.module: position for position, each in launches if type(each) is Launch}
     lives = [life for life in job.lives if life.end > (backward if life in gradients else start) and life.start < stop]
     return find_peak(lives, starts={life: reached.get(life.context.module, backward) for life in gradients})[0]
@@ -189,8 +192,8 @@ def _is_over(job: Subject, note: GraphBuilt) -> bool:
     if not note.is_in_training_mode:
         return True
     if job.trains:
-        return bool(job.steps.ends and job.steps.ends[-1] > job.entries.index(note))
-    return len(job.steps.ends) > 1 and not job.of(NotReached)
+        return bool(job.steps.ends and job.steps.ends[-1] > job.trace.index(note))
+    return len(job.steps.ends) > 1 and not job.trace.of(NotReached)
 
 
 def _lines(stack: Frame | None) -> tuple[tuple[str, int], ...]:

@@ -49,7 +49,7 @@ def unfused_optimizer(job: Subject) -> Iterator[Finding]:
 
 def fusable_optimizers(job: Subject) -> list[OptimizerMade]:
     """Where each is made. A fused kernel refuses sparse gradients."""
-    return [] if job.uses("sparse-gradients") else [made for made in job.of(OptimizerMade) if made.is_fusable]
+    return [] if job.uses("sparse-gradients") else [made for made in job.trace.of(OptimizerMade) if made.is_fusable]
 
 
 def fused_fix(job: Subject, made: OptimizerMade) -> Fix:
@@ -64,7 +64,7 @@ def fused_fix(job: Subject, made: OptimizerMade) -> Fix:
 
 def eight_bit_fix(job: Subject) -> Fix | None:
     """For torch's Adam and AdamW, where neither weights nor state are sharded."""
-    made = next((note for note in job.of(OptimizerMade) if note.class_name != "SGD"), None)
+    made = next((note for note in job.trace.of(OptimizerMade) if note.class_name != "SGD"), None)
     gathered = (each for each in job.in_window() if type(each) is Collective and each.operation == "all_gather")
     is_sharded = any(each.size_bytes > _MAX_SMALL_BYTES for each in gathered)
     if not made or is_sharded or job.uses("sparse-gradients"):

@@ -123,7 +123,7 @@ def _batch_fix(job: Subject, size: int, split: int) -> Fix:
 
 def _checkpointing(job: Subject, batched: set[Life]) -> Iterator[Remedy]:
     """Each block then keeps only its output, and backward makes the insides again, one block at a time."""
-    kinds = {block.module: block.class_name for block in job.of(RepeatedBlock)}
+    kinds = {block.module: block.class_name for block in job.trace.of(RepeatedBlock)}
 
     @cache
     def block_of(module: str) -> str | None:
@@ -155,7 +155,7 @@ def _checkpointing(job: Subject, batched: set[Life]) -> Iterator[Remedy]:
 
 
 def _checkpointing_fix(job: Subject, kinds: Iterable[str]) -> Fix:
-    for note in job.of(OwnCheckpointing):
+    for note in job.trace.of(OwnCheckpointing):
         setting = f"{note.method.removesuffix('_enable')}=True"
         return find_loop(job).fix(f"model.{note.method}()  # on the transformers model", transformers=[setting])
     return Fix(

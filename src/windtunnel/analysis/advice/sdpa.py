@@ -62,7 +62,7 @@ def is_multihead(call: Unfused) -> bool:
 
 def _offers_sdpa(job: Subject, call: Unfused) -> bool:
     """`from_pretrained` raises for a model that does not."""
-    files = {f"{note.python_module.rpartition('.')[2]}.py" for note in job.of(OwnSdpa)}
+    files = {f"{note.python_module.rpartition('.')[2]}.py" for note in job.trace.of(OwnSdpa)}
     return any(frame.file.endswith(tuple(files)) for frame in frames(call.softmax.context))
 
 

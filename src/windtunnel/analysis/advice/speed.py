@@ -63,7 +63,7 @@ def synchronisation(job: Subject) -> Iterator[Finding]:
 
 
 def launch_bound(job: Subject) -> Iterator[Finding]:
-    has_graphs = any(note.outcome == "no-cuda-graphs" for note in job.of(Compilation))
+    has_graphs = any(note.outcome == "no-cuda-graphs" for note in job.trace.of(Compilation))
     if not job.step_seconds or not job.launches or has_graphs:
         return
     # Waits and copies have rules of their own.
@@ -157,7 +157,7 @@ def _waits_in_every_step(job: Subject) -> list[Sync]:
         syncs = (each for each in entries if type(each) is Sync and each.cause != SyncCause.UPLOAD)
         return [each for each in syncs if not is_the_updates(each.context)]
 
-    steps = [waits_in(job.entries[span.start : span.stop]) for span in job.steps.steady_spans[-_STEPS_FOR_A_HABIT:]]
+    steps = [waits_in(step) for step in job.trace.steady_steps[-_STEPS_FOR_A_HABIT:]]
     always = set.intersection(*({sync.context.source() for sync in step} for step in steps)) if steps else set()
     return [sync for sync in waits_in(job.in_window()) if sync.context.source() in always]
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -16,13 +15,13 @@ from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect
 from windtunnel.core.results.common import Gain, Severity
 from windtunnel.core.results.run import Memory, Time
-from windtunnel.core.trace.entries import BackwardBegins, Collective, Entry, Fact, Launch, StepEnds
-from windtunnel.core.trace.notes import Note, Usage
+from windtunnel.core.trace.entries import BackwardBegins, Collective, Entry, Launch, StepEnds
+from windtunnel.core.trace.notes import Usage
 from windtunnel.core.trace.parallelism import find_parallelism
 from windtunnel.core.trace.shared import Kernel
 from windtunnel.core.trace.steps import Steps
+from windtunnel.core.trace.trace import Trace
 
-E = TypeVar("E")
 Edit = Callable[[Entry], Iterable[Entry]]
 """Gives the entries that take an entry's place."""
 Resize = Callable[[Life], float]
@@ -36,22 +35,25 @@ _MAX_STEPS, _ENOUGH_ENTRIES = 4, 10_000
 
 @dataclass(frozen=True)
 class Subject:
-    entries: Sequence[Entry]
-    steps: Steps
+    trace: Trace
     gpu: Gpu
     memory: Memory
     time: Time
     prices: PriceBook
     interconnect: Interconnect | None = None
 
+    @property
+    def steps(self) -> Steps:
+        return self.trace.steps
+
     @cached_property
     def window(self) -> list[Sequence[Entry]]:
         """The last steady steps, or all that there is. Each edit prices these again, so they are few."""
         ends = self.steps.ends
-        spans = self.steps.steady_spans[-_MAX_STEPS:] or [range(-1, ends[0] if ends else len(self.entries))]
+        spans = self.steps.steady_spans[-_MAX_STEPS:] or [range(-1, ends[0] if ends else len(self.trace))]
         while sum(map(len, spans[1:])) > _ENOUGH_ENTRIES:
             del spans[0]
-        return [self.entries[span.start + 1 : span.stop] for span in spans]
+        return [self.trace[span.start + 1 : span.stop] for span in spans]
 
     @cached_property
     def launches(self) -> Counter[Launch]:
@@ -61,12 +63,12 @@ class Subject:
     @cached_property
     def all_launches(self) -> list[Launch]:
         """Each distinct launch of the whole trace, in the order of first appearance."""
-        return list(dict.fromkeys(entry for entry in self.entries if type(entry) is Launch))
+        return list(dict.fromkeys(self.trace.of(Launch)))
 
     @cached_property
     def lives(self) -> list[Life]:
         """Without the scratch that a kernel does without on a full card."""
-        return [life for life in list_lives(self.entries) if life.use != "optional-scratch"]
+        return [life for life in list_lives(self.trace) if life.use != "optional-scratch"]
 
     @cached_property
     def trained_modules(self) -> set[str]:
@@ -94,10 +96,10 @@ class Subject:
         """The rest of the need: tensors, and the gaps between them."""
         return self.memory.needed_bytes - self.outside_bytes
 
-    @cached_property
+    @property
     def backwards(self) -> list[int]:
         """The position at which each backward pass begins."""
-        return [position for position, entry in enumerate(self.entries) if type(entry) is BackwardBegins]
+        return self.trace.positions(BackwardBegins)
 
     @property
     def peak_position(self) -> int:
@@ -121,12 +123,8 @@ class Subject:
     def in_window(self) -> Iterator[Entry]:
         return (entry for step in self.window for entry in step)
 
-    def of(self, kind: type[E]) -> list[E]:
-        """The child's notes of one kind."""
-        return [each for each in self._remarks if isinstance(each, kind)]
-
     def uses(self, feature: str) -> list[Usage]:
-        return [usage for usage in self.of(Usage) if usage.feature == feature]
+        return [usage for usage in self.trace.of(Usage) if usage.feature == feature]
 
     def seconds_in(self, launches: Iterable[Launch]) -> float:
         """That the GPU spends in these distinct launches in one step."""
@@ -134,14 +132,11 @@ class Subject:
 
     def seconds_after(self, edit: Edit, gpu: Gpu | None = None) -> float | None:
         """The step's time with the edit made, by the same model that times the report."""
-        mark = StepEnds(self.steps.kind or "forward")
-        edited: list[Entry] = [*self._remarks, mark]
-        ends = [len(edited) - 1]
+        mark = StepEnds("optimizer")  # It overrules the marks within the window, whatever kind its steps are.
+        edited: list[Entry] = [mark]
         for step in self.window:
             edited += [*(new for entry in step for new in edit(entry)), mark]
-            ends.append(len(edited) - 1)
-        steps = Steps(mark.kind, ends)
-        return predict_step_seconds(edited, steps, gpu or self.gpu, self.interconnect)
+        return predict_step_seconds(Trace(edited), gpu or self.gpu, self.interconnect)
 
     def bytes_saved(self, resize: Resize) -> int:
         """Of the allocated peak, which may then lie at another moment. Below zero where the change costs memory."""
@@ -165,10 +160,6 @@ class Subject:
 
     def severity(self, gain: Gain) -> Severity:
         return "warning" if self.worth(gain) >= WORTH_A_WARNING else "info"
-
-    @cached_property
-    def _remarks(self) -> list[Entry]:
-        return [entry for entry in self.entries if isinstance(entry, Fact | Note)]
 
     @cached_property
     def _price(self) -> Callable[[Kernel], float]:

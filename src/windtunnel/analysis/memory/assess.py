@@ -16,6 +16,7 @@ from windtunnel.core.trace.growth import WINDOW_STEPS, growth_per_step
 from windtunnel.core.trace.modules import without_indices
 from windtunnel.core.trace.shared import Context, Frame, users_line
 from windtunnel.core.trace.steps import Steps
+from windtunnel.core.trace.trace import Trace
 
 
 class Holding(NamedTuple):
@@ -25,14 +26,12 @@ class Holding(NamedTuple):
     category: str
 
 
-def holdings(
-    entries: Sequence[Entry], lives: Sequence[Life], steps: Steps, played: Replay, span: range
-) -> Iterator[Holding]:
+def holdings(trace: Trace, lives: Sequence[Life], played: Replay, span: range) -> Iterator[Holding]:
     """The blocks that are alive at some position of the span."""
-    backwards = [position for position, entry in enumerate(entries) if type(entry) is BackwardBegins]
+    backwards = trace.positions(BackwardBegins)
     for life in lives:
         if life.start < span.stop and life.end > span.start and life.id in played.block_bytes:
-            category = life.role or _categorise(life, steps, backwards, is_freed=life.end < len(entries))
+            category = life.role or _categorise(life, trace.steps, backwards, is_freed=life.end < len(trace))
             yield Holding(life, played.block_bytes[life.id], category)
 
 
@@ -57,12 +56,12 @@ _LISTED = 20
 
 
 def break_down(
-    entries: Sequence[Entry], lives: Sequence[Life], steps: Steps, played: Replay
+    trace: Trace, lives: Sequence[Life], played: Replay
 ) -> tuple[Categories, list[ModuleShare], list[LineShare]]:
     categories: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     lines: Counter[tuple[str | None, int | None]] = Counter()
-    for each in holdings(entries, lives, steps, played, range(played.peak_position, played.peak_position + 1)):
+    for each in holdings(trace, lives, played, range(played.peak_position, played.peak_position + 1)):
         categories[f"{each.category}_bytes"] += each.size_bytes
         modules[without_indices(each.life.module)] += each.size_bytes
         lines[each.life.context.source()] += each.size_bytes
@@ -110,18 +109,18 @@ def usable_bytes(gpu: Gpu) -> int:
     return max(gpu.capacity_bytes - CONTEXT_BYTES, 0)
 
 
-def assess_memory(entries: Sequence[Entry], steps: Steps, gpu: Gpu, failure_position: int | None = None) -> Memory:
+def assess_memory(trace: Trace, gpu: Gpu, failure_position: int | None = None) -> Memory:
     """`failure_position` is the allocation that a real card would refuse and the script not recover from."""
-    played = replay(entries, usable_bytes(gpu), gpu.capacity_bytes)
+    played = replay(trace, usable_bytes(gpu), gpu.capacity_bytes)
     allocator = played.allocator
-    failure = None if failure_position is None else _moment(entries, steps, failure_position)
+    failure = None if failure_position is None else _moment(trace, failure_position)
     needed = allocator.peak_reserved_bytes
     if failure is None:
-        needed = min(needed, least_reserved_bytes(entries, gpu.capacity_bytes))
-    nccl_bytes = sum(entry.size_bytes for entry in entries if type(entry) is Outside)
+        needed = min(needed, least_reserved_bytes(trace, gpu.capacity_bytes))
+    nccl_bytes = sum(entry.size_bytes for entry in trace.of(Outside))
     room = min(usable_bytes(gpu) - nccl_bytes, allocator.allowed_bytes or gpu.capacity_bytes) - needed
-    lives = list_lives(entries)
-    by_category, by_module, by_line = break_down(entries, lives, steps, played)
+    lives = list_lives(trace)
+    by_category, by_module, by_line = break_down(trace, lives, played)
     return Memory(
         fits=failure is None,
         peak_allocated_bytes=allocator.peak_allocated_bytes,
@@ -131,43 +130,43 @@ def assess_memory(entries: Sequence[Entry], steps: Steps, gpu: Gpu, failure_posi
         needed_bytes=needed + CONTEXT_BYTES + nccl_bytes,
         nccl_bytes=nccl_bytes,
         is_narrow=abs(room) < _NARROW_BYTES + _NARROW_SHARE * needed + nccl_bytes,
-        peak=_moment(entries, steps, played.peak_position),
+        peak=_moment(trace, played.peak_position),
         first_failure=failure,
         by_category=by_category,
         by_module=by_module,
         by_line=by_line,
-        growth=find_growth(lives, steps, room, failure.step if failure else None),
+        growth=find_growth(lives, trace.steps, room, failure.step if failure else None),
     )
 
 
-def _moment(entries: Sequence[Entry], steps: Steps, position: int) -> Moment:
-    entry = entries[position]
+def _moment(trace: Trace, position: int) -> Moment:
+    entry = trace[position]
     if not isinstance(entry, Alloc):  # Nothing was ever served.
         return Moment(step=1, phase="forward", file=None, line=None)
     file, line = users_line(entry.context.stack)  # The line that runs at that moment: in backward, the call to it.
-    return Moment(step=steps.number_at(position), phase=entry.context.phase, file=file, line=line)
+    return Moment(step=trace.steps.number_at(position), phase=entry.context.phase, file=file, line=line)
 
 
 _SAMPLES = 240
 
 
-def profile_step(entries: Sequence[Entry], steps: Steps, gpu: Gpu) -> list[MemorySample]:
+def profile_step(trace: Trace, gpu: Gpu) -> list[MemorySample]:
     """Of the step that holds the peak. Its allocations fall into equal stretches, and each gives its fullest moment."""
-    played = replay(entries, usable_bytes(gpu), gpu.capacity_bytes)
-    bounds, step = [0, *steps.ends, len(entries)], steps.number_at(played.peak_position)
+    played = replay(trace, usable_bytes(gpu), gpu.capacity_bytes)
+    bounds, step = [0, *trace.steps.ends, len(trace)], trace.steps.number_at(played.peak_position)
     span = range(bounds[step - 1], bounds[step])
     held: Counter[str] = Counter()
     changes: defaultdict[int, list[tuple[str, int]]] = defaultdict(list)
-    for each in holdings(entries, list_lives(entries), steps, played, span):
+    for each in holdings(trace, list_lives(trace), played, span):
         changes[max(each.life.start, span.start)].append((f"{each.category}_bytes", each.size_bytes))
         changes[each.life.end].append((f"{each.category}_bytes", -each.size_bytes))
-    count = sum(type(entries[position]) is Alloc for position in span)
+    count = sum(type(trace[position]) is Alloc for position in span)
     fullest: dict[int, tuple[int, MemorySample]] = {}
     seen = 0
     for position in span:
         for category, size in changes.get(position, ()):
             held[category] += size
-        if type(entry := entries[position]) is Alloc:
+        if type(entry := trace[position]) is Alloc:
             stretch, seen = seen * _SAMPLES // count, seen + 1
             if held.total() > fullest.get(stretch, (-1,))[0]:
                 fullest[stretch] = held.total(), MemorySample(phase=entry.context.phase, by_category=Categories(**held))
@@ -177,9 +176,9 @@ def profile_step(entries: Sequence[Entry], steps: Steps, gpu: Gpu) -> list[Memor
 _FORMAT = 1
 
 
-def make_snapshot(entries: Sequence[Entry], gpu: Gpu) -> dict[str, Any]:
+def make_snapshot(trace: Trace, gpu: Gpu) -> dict[str, Any]:
     history = _History()
-    segments = replay(entries, usable_bytes(gpu), gpu.capacity_bytes, history.watch).allocator.segments()
+    segments = replay(trace, usable_bytes(gpu), gpu.capacity_bytes, history.watch).allocator.segments()
     for block in (block for segment in segments for block in segment["blocks"]):
         block["frames"] = history.live[block["address"]]["frames"] if block["address"] in history.live else []
     return {"windtunnel_snapshot": _FORMAT, "segments": segments, "device_traces": [history.events]}

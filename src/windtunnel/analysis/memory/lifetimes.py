@@ -9,8 +9,9 @@ from itertools import accumulate
 from windtunnel.core.allocator import Block, CachingAllocator, OutOfMemory, Settings
 from windtunnel.core.allocator.blocks import falling_addresses
 from windtunnel.core.trace import entries as log
-from windtunnel.core.trace.entries import Alloc, Entry, Free, Launch, Role, Tag, Use
+from windtunnel.core.trace.entries import Alloc, Free, Launch, Role, Tag, Use
 from windtunnel.core.trace.shared import Context, Kernel
+from windtunnel.core.trace.trace import Trace
 
 
 @dataclass(eq=False, slots=True)
@@ -32,13 +33,13 @@ class Life:
         return self.start <= position < self.end
 
 
-def list_lives(entries: Sequence[Entry]) -> list[Life]:
+def list_lives(trace: Trace) -> list[Life]:
     lives: dict[int, Life] = {}
     unwritten: list[Life] = []
-    for position, entry in enumerate(entries):
+    for position, entry in enumerate(trace):
         if type(entry) is Alloc and entry.outcome != "refused":
             context, size = entry.context, entry.size_bytes
-            lives[entry.id] = Life(entry.id, entry.use, context, size, position, len(entries), context.module)
+            lives[entry.id] = Life(entry.id, entry.use, context, size, position, len(trace), context.module)
             if entry.use != "workspace":
                 unwritten.append(lives[entry.id])
         elif type(entry) is Launch:
@@ -84,28 +85,26 @@ Watcher = Callable[[CachingAllocator, log.Entry, Block | None], None]
 """Called after each entry that may have changed the allocator, with the block that it took or freed."""
 
 
-def replay(entries: Sequence[log.Entry], limit_bytes: int, total_bytes: int, watch: Watcher | None = None) -> Replay:
+def replay(trace: Trace, limit_bytes: int, total_bytes: int, watch: Watcher | None = None) -> Replay:
     """As it went in the rehearsal."""
-    return _play(entries, _allocator(entries, limit_bytes, total_bytes), watch, is_squeezed=False)
+    return _play(trace, _allocator(trace, limit_bytes, total_bytes), watch, is_squeezed=False)
 
 
-def least_reserved_bytes(entries: Sequence[log.Entry], total_bytes: int) -> int:
+def least_reserved_bytes(trace: Trace, total_bytes: int) -> int:
     """The reserved peak on a card that is always full, where the cache is given back before each new segment."""
-    return _play(entries, _allocator(entries, 0, total_bytes), None, is_squeezed=True).allocator.peak_reserved_bytes
+    return _play(trace, _allocator(trace, 0, total_bytes), None, is_squeezed=True).allocator.peak_reserved_bytes
 
 
-def _allocator(entries: Sequence[log.Entry], limit_bytes: int, total_bytes: int) -> CachingAllocator:
-    by_address = next((each.value for each in entries if type(each) is log.Fact and each.name == "ties_by_address"), 0)
+def _allocator(trace: Trace, limit_bytes: int, total_bytes: int) -> CachingAllocator:
+    by_address = next((each.value for each in trace.of(log.Fact) if each.name == "ties_by_address"), 0)
     place = falling_addresses() if by_address else None
     return CachingAllocator(Settings(), limit_bytes, total_bytes=total_bytes, place=place)
 
 
-def _play(
-    entries: Sequence[log.Entry], allocator: CachingAllocator, watch: Watcher | None, *, is_squeezed: bool
-) -> Replay:
+def _play(trace: Trace, allocator: CachingAllocator, watch: Watcher | None, *, is_squeezed: bool) -> Replay:
     result, peak = Replay(allocator), 0
     blocks: dict[int, Block] = {}
-    for position, entry in enumerate(entries):
+    for position, entry in enumerate(trace):
         if type(entry) is log.Launch:
             continue
         block = None

@@ -1,7 +1,7 @@
 """From a trace and a card to the time of a steady step, and what it is made of."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import asdict
 
@@ -13,10 +13,10 @@ from windtunnel.analysis.timing.transfers import links_crossed
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect, Link
 from windtunnel.core.results.run import StepParts, Time, TimeShare
-from windtunnel.core.trace.entries import Collective, Entry, Launch, LoaderWait
+from windtunnel.core.trace.entries import Collective, Launch, LoaderWait
 from windtunnel.core.trace.modules import without_indices
 from windtunnel.core.trace.shared import Context, Kernel
-from windtunnel.core.trace.steps import Steps
+from windtunnel.core.trace.trace import Trace
 
 _MAX_SHARES = 20
 
@@ -89,24 +89,24 @@ def kernel_seconds(kernel: Kernel, gpu: Gpu) -> float:
     return device_seconds(kernel, card) * card.time_scale
 
 
-def predict_step_seconds(
-    entries: Sequence[Entry], steps: Steps, gpu: Gpu, interconnect: Interconnect | None
-) -> float | None:
+def predict_step_seconds(trace: Trace, gpu: Gpu, interconnect: Interconnect | None) -> float | None:
     """`estimate_time`'s likeliest figure alone, at a third of the work."""
     card = Card.of(gpu)
-    work = price_steps(entries, steps.steady_spans, card, interconnect or Interconnect()) if steps.steady_spans else []
+    work = (
+        price_steps(trace, trace.steps.steady_spans, card, interconnect or Interconnect())
+        if trace.steps.steady_spans
+        else []
+    )
     if not work or _lacking_rate(card, list(_flops_by_precision(work))):
         return None
     return mean_step_seconds(work, Scale()) or None
 
 
-def estimate_time(
-    entries: Sequence[Entry], steps: Steps, gpu: Gpu, *, interconnect: Interconnect | None = None
-) -> Time:
-    if not steps.steady_spans:
+def estimate_time(trace: Trace, gpu: Gpu, *, interconnect: Interconnect | None = None) -> Time:
+    if not trace.steps.steady_spans:
         return Time(unknown_because="it takes two steps to tell")
     card, interconnect = Card.of(gpu), interconnect or Interconnect()
-    work = price_steps(entries, steps.steady_spans, card, interconnect)
+    work = price_steps(trace, trace.steps.steady_spans, card, interconnect)
     flops = _flops_by_precision(work)
     if lacking := _lacking_rate(card, list(flops)):
         return Time(unknown_because=f"the {lacking} of {gpu.id} is not known")

@@ -15,7 +15,7 @@ from windtunnel.core.hardware.links import Interconnect
 from windtunnel.core.results.run import Span
 from windtunnel.core.trace.entries import BackwardBegins, Collective, Copy, Entry, Launch, LoaderWait, StreamEvent, Sync
 from windtunnel.core.trace.shared import Context, Kernel
-from windtunnel.core.trace.steps import Steps
+from windtunnel.core.trace.trace import Trace
 from windtunnel.core.units.numbers import format_bytes
 
 Timed = Launch | Copy | Collective | Sync | StreamEvent | LoaderWait | BackwardBegins
@@ -216,11 +216,9 @@ def mean_step_seconds(steps: list[list[Work]], scale: Scale) -> float:
 _MAX_SHAPES = 4
 
 
-def predict_spans(
-    entries: Sequence[Entry], steps: Steps, gpu: Gpu, *, interconnect: Interconnect | None = None
-) -> list[Span]:
+def predict_spans(trace: Trace, gpu: Gpu, *, interconnect: Interconnect | None = None) -> list[Span]:
     """The last steady step, from the moment at which the host begins it. Empty where there is none."""
-    work = price_steps(entries, steps.steady_spans[-1:], Card.of(gpu), interconnect or Interconnect())
+    work = price_steps(trace, trace.steps.steady_spans[-1:], Card.of(gpu), interconnect or Interconnect())
     placed = warmed_up(work, Scale()).place(work[0]) if work else []
     source = cache(Context.source)
     return [span for each in placed for span in _spans(each, placed[0].host_start, source(each.work.entry.context))]

@@ -1,5 +1,6 @@
 """Puts a collective in the trace as torch's NCCL process group would run it."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ class Communicator:
         self._gpu = gpu
         self.group = group
         self._streams: dict[int | None, Any] = {}
+        self._counts: Counter[object] = Counter()
         self._connected: set[int | str] = set()
 
     def run(
@@ -60,7 +62,10 @@ class Communicator:
         peer = None if peer is None else self.group.ranks[peer]
         if self.group.backend == "nccl" and len(self.group.ranks) > 1:
             self._connect(kind, peer)
-        self._gpu.trace.add(Collective(self._gpu.tracker.here(), kind, size_bytes, self.group, peer))
+        channel = None if peer is None else (kind, peer)
+        self._counts[channel] += 1
+        context = self._gpu.tracker.here()
+        self._gpu.trace.add(Collective(context, kind, size_bytes, self.group, peer, self._counts[channel]))
 
     def _connect(self, kind: CollectiveKind, peer: int | None) -> None:
         """NCCL makes its connections, and their buffers, when they are first used."""

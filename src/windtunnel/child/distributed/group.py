@@ -22,15 +22,16 @@ Tensor = torch.Tensor
 class VirtualGroup(native._distributed_c10d.ProcessGroup):  # type: ignore[misc]
     """`backends` names the backend for each device type, as in {"cuda": "nccl"}."""
 
-    def __init__(self, gpu: VirtualGpu, ranks: list[int], store: Any, backends: dict[str, str]) -> None:
+    def __init__(self, gpu: VirtualGpu, name: str, ranks: list[int], store: Any, backends: dict[str, str]) -> None:
         rank = ranks.index(gpu.rank.number)
         super().__init__(rank, len(ranks))
         self._store = store
         self._mirror = Mirror(gpu, len(ranks), rank)
         self.post = Post(gpu, ranks)
         self._names = {"name": "", "description": ""}
-        shared = {name: Communicator(gpu, Group(ranks, gpu.rank.gpus_per_node, name)) for name in backends.values()}
-        self._communicators = {device: shared[name] for device, name in backends.items()}
+        groups = (Group(ranks, gpu.rank.gpus_per_node, backend, name) for backend in backends.values())
+        shared = {group.backend: Communicator(gpu, group) for group in groups}
+        self._communicators = {device: shared[backend] for device, backend in backends.items()}
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors = _listed(tensors)

@@ -62,7 +62,7 @@ def _new_group(gpu: VirtualGpu, original: Function, *args: Any, **kwargs: Any) -
     backends = _backends_by_device(asked)
 
     def create(store: Any, *_: Any) -> VirtualGroup:
-        return VirtualGroup(gpu, ranks, store, backends)
+        return VirtualGroup(gpu, given["group_name"], ranks, store, backends)
 
     c10d.Backend.register_backend(_PLUGIN, create, devices=["cpu", "cuda"])
     given.update(backend=_PLUGIN, device_id=None, backend_options=None)

@@ -133,6 +133,8 @@ class Collective(NamedTuple):
     group: Group
     peer: int | None = None
     """The other rank of a `send` or `recv`."""
+    sequence: int = 0
+    """Counted from 1 in its group, and for a `send` or `recv` in its direction. The ranks that meet have the same."""
 
     @property
     def ranks(self) -> list[int]:

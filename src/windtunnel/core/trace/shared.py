@@ -131,6 +131,8 @@ class Group:
     """Of the job: rank r is on node r // gpus_per_node."""
     backend: str = "nccl"
     """Any other, such as `gloo`, runs on the host, which waits for it."""
+    name: str = ""
+    """torch's name for it, which is the same on every rank, and tells apart two groups of the same ranks."""
 
     @cached_property
     def node_count(self) -> int:

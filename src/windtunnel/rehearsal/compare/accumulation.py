@@ -3,7 +3,7 @@
 from windtunnel.analysis.timing import predict_step_seconds
 from windtunnel.core.results.run import Time
 from windtunnel.core.trace.entries import Alloc, Free, Launch, StepEnds, Tag
-from windtunnel.core.trace.steps import find_steps
+from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal.compare.stage import Played
 from windtunnel.rehearsal.length import micro_batches_per_step
 
@@ -16,7 +16,7 @@ def unseen_gradient_bytes(played: Played) -> int:
     gradients = {tag.id for tag in seen.all(Tag) if tag.role == "gradients"}
     live: dict[int, int] = {}
     most = 0
-    for entry in seen.entries:
+    for entry in seen.trace:
         if type(entry) is Alloc and entry.id in gradients:
             live[entry.id] = entry.size_bytes
         elif type(entry) is Free:
@@ -32,8 +32,8 @@ def accumulated_time(played: Played, factor: float) -> Time:
     if factor == 1 or not time.step_seconds or not time.step_seconds_range:
         return time
     setup, seen = played.rehearsed.setup, played.rehearsed.seen
-    rest = [each for each in seen.entries if type(each) is not Launch or each.context.phase != "optimizer"]
-    without_update = predict_step_seconds(rest, find_steps(rest), setup.gpu, setup.interconnect) or 0
+    rest = Trace(each for each in seen.trace if type(each) is not Launch or each.context.phase != "optimizer")
+    without_update = predict_step_seconds(rest, setup.gpu, setup.interconnect) or 0
     scale = 1 + (factor - 1) * min(without_update / time.step_seconds, 1)
     low, high = time.step_seconds_range
     return Time(step_seconds=time.step_seconds * scale, step_seconds_range=(low * scale, high * scale))

@@ -9,6 +9,7 @@ from windtunnel.core.hardware import Gpu
 from windtunnel.core.trace.entries import Alloc, Entry, Fact, Free, Launch
 from windtunnel.core.trace.shared import Kernel, TensorSpec
 from windtunnel.core.trace.staging import TYPICAL_SM_COUNT, find_staging
+from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal.attempt import card_facts
 from windtunnel.rehearsal.compare.handlers import may_be_caught
 from windtunnel.rehearsal.failures import find_failure
@@ -29,15 +30,15 @@ def carry(rehearsed: Rehearsed, gpu: Gpu) -> Rehearsed | None:
         return None  # The script, or cuDNN, did something else because that card was full.
     if find_failure(seen, rehearsed.setup) or (seen.end and seen.end.reason == "growth"):
         return None  # The trace is not whole, or ends where that card's size put an end to it.
-    entries = _with_outcomes(_restaged(seen.entries, donor, gpu), gpu)
-    carried = replace(seen, entries=entries)
+    entries = _with_outcomes(_restaged(seen.trace, donor, gpu), gpu)
+    carried = replace(seen, trace=Trace(entries))
     position = next(iter(positions_with(carried, "overflowed")), None)
     if position is not None and isinstance(first := entries[position], Alloc) and may_be_caught(first.context.stack):
         return None
     return Rehearsed(replace(rehearsed.setup, gpu=gpu), carried, position)
 
 
-def _restaged(entries: list[Entry], donor: Gpu, gpu: Gpu) -> list[Entry]:
+def _restaged(entries: Trace, donor: Gpu, gpu: Gpu) -> Trace:
     """With every request served, and each reduction's buffer, the last that its kernel takes, sized for `gpu`."""
 
     @cache
@@ -62,10 +63,10 @@ def _restaged(entries: list[Entry], donor: Gpu, gpu: Gpu) -> list[Entry]:
                 result[place] = buffer._replace(size_bytes=after)
         result.append(entry)
     empty = {each.id for each in result if type(each) is Alloc and not each.size_bytes}
-    return [each for each in result if not (isinstance(each, Alloc | Free) and each.id in empty)]
+    return Trace(each for each in result if not (isinstance(each, Alloc | Free) and each.id in empty))
 
 
-def _with_outcomes(entries: list[Entry], gpu: Gpu) -> list[Entry]:
+def _with_outcomes(entries: Trace, gpu: Gpu) -> list[Entry]:
     """From the first tensor that this card would refuse, all go past its size, as in a rehearsal."""
     served = replay(entries, usable_bytes(gpu), gpu.capacity_bytes).block_bytes
     result: list[Entry] = []

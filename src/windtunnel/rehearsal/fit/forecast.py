@@ -13,7 +13,8 @@ from math import log
 from windtunnel.analysis.memory import usable_bytes
 from windtunnel.analysis.memory.lifetimes import replay
 from windtunnel.core.hardware import Gpu
-from windtunnel.core.trace.entries import Alloc, Entry, Free, Launch
+from windtunnel.core.trace.entries import Alloc, Free, Launch
+from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal.attempt import Attempt
 
 MAX_VALUE = 1 << 30
@@ -29,9 +30,9 @@ class Footprint:
 
     def __init__(self, value: int, seen: Attempt) -> None:
         self.value = value
-        self.entries = [entry for entry in seen.entries if type(entry) is not Launch]
+        self.entries = [entry for entry in seen.trace if type(entry) is not Launch]
         if len(self.entries) > _MOST_ENTRIES and len(seen.steps.ends) >= _FEW_STEPS:
-            early = seen.entries[: seen.steps.ends[_FEW_STEPS - 1]]
+            early = seen.trace[: seen.steps.ends[_FEW_STEPS - 1]]
             self.entries = [entry for entry in early if type(entry) is not Launch]
         self.allocs: dict[tuple[Hashable, int], Alloc] = {}
         """By where each was made, and how many were made there before it."""
@@ -105,12 +106,12 @@ class Forecast:
 
     def _is_served(self, value: int, gpu: Gpu) -> bool:
         sizes = self._sizes(value)
-        scaled: list[Entry] = [
+        scaled = Trace(
             each._replace(size_bytes=sizes.get(each.id, each.size_bytes), outcome="served")
             if type(each) is Alloc
             else each
             for each in self.base.entries
-        ]
+        )
         return sizes.keys() <= replay(scaled, usable_bytes(gpu), gpu.capacity_bytes).block_bytes.keys()
 
     def _sizes(self, value: int) -> dict[int, int]:

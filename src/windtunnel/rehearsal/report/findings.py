@@ -77,7 +77,7 @@ def memory_findings(attempt: Attempt, memory: Memory, horizon_steps: int, *, is_
 
 
 def recovery_findings(attempt: Attempt, positions: list[int]) -> Iterator[Finding]:
-    if positions and isinstance(first := attempt.entries[positions[0]], Alloc):
+    if positions and isinstance(first := attempt.trace[positions[0]], Alloc):
         file, line = users_line(first.context.stack)
         times = "once" if len(positions) == 1 else f"{len(positions)} times"
         yield Finding(

@@ -31,7 +31,7 @@ def assess_host(seen: Attempt, world: World) -> Host:
 def _largest_save_bytes(seen: Attempt, world: World) -> int:
     """What is saved before the first step is most often data, and what is far below the weights' size a log."""
     saves: dict[int, dict[object, int]] = defaultdict(dict)
-    for position, entry in enumerate(seen.entries):
+    for position, entry in enumerate(seen.trace):
         if type(entry) is Saved and (step := seen.steps.number_at(position)) > 1:
             saves[step][entry.file or position] = entry.size_bytes * (world.gpus if entry.is_shard else 1)
     largest = max((sum(files.values()) for files in saves.values()), default=0)

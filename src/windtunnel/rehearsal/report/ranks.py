@@ -88,9 +88,7 @@ def _with_others(collectives: list[Collective]) -> list[Collective]:
 
 def _last_step(attempt: Attempt) -> list[Collective]:
     """The first step also holds the set-up, so one step alone tells nothing."""
-    spans = attempt.steps.steady_spans
-    entries = attempt.entries[spans[-1].start : spans[-1].stop] if spans else []
-    return _with_others([each for each in entries if type(each) is Collective])
+    return _with_others([each for step in attempt.trace.steady_steps[-1:] for each in step if type(each) is Collective])
 
 
 def is_alone(attempt: Attempt) -> bool:
@@ -101,5 +99,5 @@ def trains_apart(attempt: Attempt) -> bool:
     """Whether only metrics pass between the ranks once training has begun."""
     if attempt.steps.kind != "optimizer" or len(attempt.steps.ends) < 2:
         return False
-    later = _with_others([each for each in attempt.entries[attempt.steps.ends[0] :] if type(each) is Collective])
+    later = _with_others([each for each in attempt.trace[attempt.steps.ends[0] :] if type(each) is Collective])
     return not any(each.size_bytes > _MAX_METRIC_BYTES or each.context.phase == "backward" for each in later)
