@@ -10,7 +10,7 @@ from windtunnel.analysis.memory import assess_memory
 from windtunnel.analysis.timing import estimate_time
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.hardware.gpu import CalibratedGpu
-from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, Launch, Outside, StepEnds
+from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, Launch, NcclMemory, StepEnds
 from windtunnel.core.trace.shared import Context, Frame, Group, Kernel
 from windtunnel.core.trace.trace import Trace
 
@@ -45,7 +45,7 @@ def advice(entries, gpu=H100, prices=LISTED, failure=None):
 
 def test_nccls_buffers_are_not_fragmentation():
     last = Alloc(FORWARD, 1, H100.capacity_bytes - (800 << 20), outcome="overflowed")
-    entries = [Outside(688 << 20), *steps(product(4096)), last]
+    entries = [NcclMemory(688 << 20), *steps(product(4096)), last]
     assert advice(entries, failure=len(entries) - 1).keys().isdisjoint({"how-to-fit", "fragmentation"})
 
 

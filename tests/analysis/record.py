@@ -7,9 +7,8 @@ import tempfile
 from pathlib import Path
 
 from windtunnel.core.hardware import find_gpu
-from windtunnel.core.trace.entries import Process
+from windtunnel.core.trace.entries import HostUse, Process
 from windtunnel.core.trace.file import TraceWriter
-from windtunnel.core.trace.host import HostUse
 from windtunnel.core.world import make_world
 from windtunnel.rehearsal.attempt import Setup, attempt
 from windtunnel.runtime import Job, find_interpreter

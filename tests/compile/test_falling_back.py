@@ -1,3 +1,7 @@
+from pathlib import Path
+
+import windtunnel
+from windtunnel.child.compiler import dynamo
 from windtunnel.core.trace.entries import End
 from windtunnel.core.trace.notes import Compilation
 from windtunnel.core.trace.shared import Frame
@@ -36,3 +40,7 @@ def test_many_failures_make_one_finding():
     (finding,) = compile_findings(Attempt(Trace(notes), None))
     assert "f(): KeyError: {} (and 2 more)" in finding.message
     assert (finding.code, finding.file, finding.line) == ("compile-eager", "train.py", 7)
+
+
+def test_what_is_sealed_from_dynamo_has_not_moved():
+    assert [path for path in dynamo._SEALED if not (Path(windtunnel.__file__).parent / path).exists()] == []

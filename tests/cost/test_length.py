@@ -4,8 +4,7 @@ import pytest
 
 from windtunnel.analysis.cost import Length
 from windtunnel.core.results.run import Time
-from windtunnel.core.trace.entries import Collective, End, StepEnds
-from windtunnel.core.trace.length import Batch, PlannedSteps, Schedule
+from windtunnel.core.trace.entries import Batch, Collective, End, PlannedSteps, Schedule, StepEnds
 from windtunnel.core.trace.shared import Context, Group
 from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal.attempt import Attempt

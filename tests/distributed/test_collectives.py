@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from windtunnel.core.trace.entries import Collective, Free, Outside, RecordStream, StreamEvent, Sync
+from windtunnel.core.trace.entries import Collective, Free, NcclMemory, RecordStream, StreamEvent, Sync
 
 MIB = 1 << 20
 
@@ -101,7 +101,7 @@ def test_nccl_takes_memory_once_for_each_group_that_is_used(rank):
     free = torch.cuda.mem_get_info()[0]
     for group in (None, None, dist.new_group([0, 1])):
         dist.all_reduce(tensor, group=group)
-    assert [each.size_bytes for each in rank.log.all(Outside)] == [688 * MIB, 544 * MIB]
+    assert [each.size_bytes for each in rank.log.all(NcclMemory)] == [688 * MIB, 544 * MIB]
     assert torch.cuda.mem_get_info()[0] == free - 1232 * MIB
 
 

@@ -10,7 +10,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from windtunnel.child.distributed import shortcuts
+from windtunnel.child.distributed import libraries
 from windtunnel.core.trace.entries import Alloc, Collective, Launch, StreamEvent
 from windtunnel.core.world import make_world
 
@@ -140,7 +140,7 @@ def test_the_shortcuts_for_large_groups_allocate_as_torch_does(rank, apply):
 
     torch.cuda.set_device(rank.world.rank % 8)
     shortened = requests()
-    shortcuts.MOST_RANKS_WALKED = 96
+    libraries.MAX_RANKS_WALKED = 96
     assert requests() == shortened
 
 

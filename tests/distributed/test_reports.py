@@ -5,7 +5,7 @@ import pytest
 from windtunnel.analysis.memory import assess_memory
 from windtunnel.core.errors import NoVerdictError
 from windtunnel.core.hardware import find_gpu
-from windtunnel.core.trace.entries import Alloc, Collective, End, Letter, Outside, StepEnds
+from windtunnel.core.trace.entries import Alloc, Collective, End, Message, NcclMemory, StepEnds
 from windtunnel.core.trace.shared import Context, Group
 from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import make_world
@@ -46,21 +46,21 @@ def test_a_steps_traffic_is_summed_by_kind():
 
 def test_nccls_buffers_count_against_the_card_but_not_as_reserved():
     seen, gpu = three_steps(), find_gpu("h100")
-    without, with_ = (assess_memory(Trace([*seen.trace, *more]), gpu) for more in ([], [Outside(1 << 29)]))
+    without, with_ = (assess_memory(Trace([*seen.trace, *more]), gpu) for more in ([], [NcclMemory(1 << 29)]))
     assert with_.peak_reserved_bytes == without.peak_reserved_bytes
     assert with_.needed_bytes - without.needed_bytes == with_.peak_process_bytes - without.peak_process_bytes == 1 << 29
 
 
 def rehearse_chain(monkeypatch, asked, sender_of):
-    """Each rank waits for its sender's letter, then sends its own. Returns the ranks in the order rehearsed."""
+    """Each rank waits for its sender's message, then sends its own. Returns the ranks in the order rehearsed."""
     order = []
 
     def attempt(setup, output, errors_to_raise):
         number, sender = setup.world.rank, sender_of(setup.world.rank)
         order.append(number)
-        if sender is not None and f"from {sender}" not in setup.world.letters:
-            return Attempt(Trace([Letter(f"from {sender}", sender, None), End("unrehearsable")]), None)
-        return Attempt(Trace([TENSOR, Letter(f"from {number}", number, "shape"), End("steady")]), None)
+        if sender is not None and f"from {sender}" not in setup.world.messages:
+            return Attempt(Trace([Message(f"from {sender}", sender, None), End("unrehearsable")]), None)
+        return Attempt(Trace([TENSOR, Message(f"from {number}", number, "shape"), End("steady")]), None)
 
     monkeypatch.setattr(peers, "attempt", attempt)
     peers.attempt_with_peers(Setup(job=None, gpu=None, interpreter=None, world=make_world(8, rank=asked)), "none")

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.child.host.tally import PinnedPool
+from windtunnel.child.gpu.host_weights import PinnedPool
 from windtunnel.core.results.guard import GuardReport
-from windtunnel.core.trace.entries import StepEnds
-from windtunnel.core.trace.host import HostUse, Saved, TrainingState
+from windtunnel.core.trace.entries import HostUse, Saved, StepEnds, TrainingState
 from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import make_world
 from windtunnel.rehearsal.attempt import Attempt
@@ -25,7 +24,7 @@ def assess(*entries, gpus=1, really_taken_bytes=0):
     return assess_host(Attempt(Trace(list(entries)), child), make_world(gpus))
 
 
-def test_hollow_weights_pinned_buffers_loaders_and_saves_are_counted(cli, script):
+def test_unmaterialized_weights_pinned_buffers_loaders_and_saves_are_counted(cli, script):
     train = script("""
         import torch
         from torch import nn

@@ -1,7 +1,7 @@
 import sys
 from itertools import accumulate
 
-from windtunnel.child.steps.stopping import Sample, reason_to_stop
+from windtunnel.child.steps.finder import Sample, reason_to_stop
 
 GIB = 1 << 30
 
@@ -43,7 +43,7 @@ def test_a_trickle_is_steady_and_a_leak_is_followed():
 def test_a_script_too_long_for_a_trace_is_reported_as_far_as_it_got(cli, script):
     path = script("""
         import sys, torch
-        sys.modules["_windtunnel.child.steps.finder"]._MOST_LAUNCHES = 100
+        sys.modules["_windtunnel.child.steps.finder"]._MAX_LAUNCHES = 100
         weight = torch.ones(1, device="cuda", requires_grad=True)
         while True:
             weight.exp().backward()

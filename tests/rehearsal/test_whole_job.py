@@ -13,8 +13,18 @@ from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import find_gpu
 from windtunnel.core.results.common import Status
 from windtunnel.core.results.guard import GuardReport
-from windtunnel.core.trace.entries import Alloc, BackwardBegins, Collective, End, Fact, Free, Launch, StepEnds
-from windtunnel.core.trace.length import PlannedSteps, Schedule
+from windtunnel.core.trace.entries import (
+    Alloc,
+    BackwardBegins,
+    Collective,
+    End,
+    Fact,
+    Free,
+    Launch,
+    PlannedSteps,
+    Schedule,
+    StepEnds,
+)
 from windtunnel.core.trace.notes import SkippingAhead, UnseenKernel
 from windtunnel.core.trace.shared import Context, Group, Kernel, TensorSpec
 from windtunnel.core.trace.trace import Trace

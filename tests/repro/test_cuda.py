@@ -40,7 +40,7 @@ def cuda_run(folder, gradient, setup=A100):
         record(3, "weights", "weights", gradient, (2,)),
         record(4, "step", "optimizer", 1, ()),
     ]
-    run = Run(folder, GuardReport(), 1.0, luck=0)
+    run = Run(folder, GuardReport(), 1.0, entropy_seed=0)
     run.notes["step"] = [{"process": "main", "kind": "optimizer", "losses": [1.0]}]
     run.notes["setup"] = [{"process": "main", "facts": setup}]
     run.processes, run.records = ["main"], lambda process: iter(log)

@@ -1,34 +1,27 @@
-"""Records what the script's loaders, schedulers and training library know of the job's length."""
+"""Records what the script's loaders and schedulers know of the job's length."""
 
 import contextlib
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
 
+from ..core.trace.entries import Batch, Schedule
 from ..core.trace.file import TraceWriter
-from ..core.trace.length import Batch, PlannedSteps, Schedule
 from . import events
 from .events import Order
-from .imports import when_imported
-from .patches import wrap
+from .patches import Function, wrap
 
-Original = Callable[..., Any]
 _UPDATES_WATCHED = 256
 
 
 def install(trace: TraceWriter) -> None:
     _watch_loaders(trace)
     _watch_schedulers(trace)
-    when_imported("transformers.trainer_callback", partial(_watch_trainer, trace))
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        when_imported(f"{package}.loops.fit_loop", partial(_watch_lightning, trace))
 
 
 def _watch_loaders(trace: TraceWriter) -> None:
@@ -36,7 +29,7 @@ def _watch_loaders(trace: TraceWriter) -> None:
     batches: weakref.WeakKeyDictionary[Any, Batch] = weakref.WeakKeyDictionary()
     counter = itertools.count()
 
-    def begin(original: Original, iterator: Any, loader: Any) -> None:
+    def begin(original: Function, iterator: Any, loader: Any) -> None:
         original(iterator, loader)
         batches[iterator] = Batch(numbers.setdefault(loader, next(counter)), _length_of(loader))
 
@@ -63,11 +56,11 @@ def _watch_schedulers(trace: TraceWriter) -> None:
     made: list[weakref.ref[Any]] = []
     updates = itertools.count()
 
-    def create(original: Original, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
+    def create(original: Function, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
         made.append(weakref.ref(scheduler))
 
-    def update(proceed: Original, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def update(proceed: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Not only the outermost, since a scheduler may be given the optimizer inside a wrapper."""
         result = proceed(optimizer, *args, **kwargs)
         if made and next(updates) < _UPDATES_WATCHED:
@@ -105,23 +98,3 @@ def _end_of(scheduler: Any) -> int | None:
         bound = rule.keywords if isinstance(rule, partial) else inspect.getclosurevars(rule).nonlocals
         return int(bound.get("num_training_steps") or 0) or None
     return None
-
-
-def _watch_trainer(trace: TraceWriter, callbacks: ModuleType) -> None:
-    def begin(original: Original, handler: Any, args: Any, state: Any, *rest: Any, **named: Any) -> Any:
-        trace.add(PlannedSteps("Trainer", int(state.max_steps - state.global_step)))
-        return original(handler, args, state, *rest, **named)
-
-    wrap(callbacks, "CallbackHandler.on_train_begin", begin)
-
-
-def _watch_lightning(trace: TraceWriter, fit_loop: ModuleType) -> None:
-    def begin(original: Original, loop: Any) -> Any:
-        result = original(loop)
-        trainer = loop.trainer
-        # Without an end it gives infinity or -1, and with `max_time` alone it plans for no number of epochs.
-        with contextlib.suppress(OverflowError):
-            trace.add(PlannedSteps("Lightning", int(trainer.estimated_stepping_batches - trainer.global_step)))
-        return result
-
-    wrap(fit_loop, "_FitLoop.on_run_start", begin, required=False)

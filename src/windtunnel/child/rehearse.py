@@ -33,12 +33,11 @@ from .events import Order
 from .frames import is_ours
 from .imports import missing_targets, when_imported
 from .launchers import Launchers
-from .observations.observer import Observer
-from .observations.seeding import watch_python_and_numpy
+from .observations.observer import Observer, watch_python_and_numpy
 from .patches import MissingTargetError, registry, wrap
 
 if TYPE_CHECKING:
-    from .host.watch import HostWatch
+    from .host import HostWatch
     from .steps.finder import StepFinder
 
 # We refuse as CUDA does with the other kinds. These, raised in our code, are our own faults.
@@ -85,12 +84,12 @@ class Rehearsal:
     def plug_in(self) -> None:
         try:
             from . import adapters, length
-            from .changes.install import apply_changes
+            from .changes import apply_changes
             from .compiler.install import install as install_compiler
             from .distributed.install import install as install_rank
             from .gpu.gpu import VirtualGpu
             from .gpu.install import install
-            from .host.watch import HostWatch
+            from .host import HostWatch
             from .observations import usage
             from .steps import hooks
             from .steps.finder import StepFinder
@@ -103,7 +102,7 @@ class Rehearsal:
             self._finder = StepFinder(gpu, self._settings["steps"], self.end)
             hooks.install(self._finder)
             install_compiler(self._finder, self._settings.get("compile_failure"))
-            adapters.help_to_skip_ahead(self._finder.skipper)
+            adapters.install_fast_forward(self._finder.fast_forward)
             length.install(self._trace)
             self._host = HostWatch(self._finder)
             usage.watch(self.observer, self._finder)
@@ -161,7 +160,7 @@ class Rehearsal:
     def end(self, reason: EndReason, message: str = "", stack: Frame | None = None) -> NoReturn:
         self._record(reason, message, stack)
         # Once epochs have been cut short, a failure may be of our making.
-        is_skipping = self._finder is not None and self._finder.skipper.has_begun
+        is_skipping = self._finder is not None and self._finder.fast_forward.has_begun
         if reason in _SEEN_ENOUGH or (is_skipping and reason in ("failed", "unrehearsable")):
             leave(self._scratch)
         stop_command(self._scratch)
@@ -200,10 +199,10 @@ class Rehearsal:
     def _record(self, reason: EndReason, message: str = "", stack: Frame | None = None) -> None:
         peaks = 0, 0
         if finder := self._finder:
-            self.observer.finish()
+            self.observer.ending.emit()
             finder.tag()
             finder.note_idle_optimizers()
-            finder.skipper.note_expected()
+            finder.fast_forward.note_expected()
             memory = finder.gpu.memory
             memory.update_peaks()
             peaks = memory.peak_allocated_bytes, memory.peak_reserved_bytes

@@ -68,12 +68,12 @@ class World:
     """Whether each rank is started with torchrun's variables."""
     machine: Machine = field(default=Machine(), compare=False)
     """What was asked for. The command is always started from this, whatever an earlier run of it has shown."""
-    letters: dict[str, str] = field(default_factory=dict)
+    messages: dict[str, str] = field(default_factory=dict)
     """What other ranks were seen to send: see `rehearsal.peers`."""
     silent: tuple[int, ...] = ()
     """The ranks that have no more to send."""
-    last_letter: str | None = None
-    """The letter for whose sake this rank is rehearsed, if it is not the one that was asked for."""
+    last_message: str | None = None
+    """The message for whose sake this rank is rehearsed, if it is not the one that was asked for."""
 
     @property
     def nodes(self) -> int:
@@ -90,7 +90,7 @@ class World:
 
     def settings(self) -> dict[str, object]:
         """For the child's `Rank`."""
-        names = ("gpus_per_node", "letters", "silent", "last_letter")
+        names = ("gpus_per_node", "messages", "silent", "last_message")
         return {"number": self.rank, "world_size": self.gpus} | {name: getattr(self, name) for name in names}
 
     def environment(self) -> dict[str, str]:

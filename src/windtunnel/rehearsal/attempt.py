@@ -9,8 +9,7 @@ from windtunnel.analysis.cost import Terms
 from windtunnel.analysis.memory import usable_bytes
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect
-from windtunnel.core.trace.entries import End, Process, Tag
-from windtunnel.core.trace.host import HostUse, TrainingState
+from windtunnel.core.trace.entries import End, HostUse, Process, Tag, TrainingState
 from windtunnel.core.trace.notes import Note
 from windtunnel.core.trace.steps import Steps
 from windtunnel.core.trace.trace import Trace

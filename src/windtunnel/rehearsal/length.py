@@ -8,9 +8,8 @@ from statistics import median
 
 from windtunnel.analysis.cost import Length, WholeLength
 from windtunnel.core.results.run import Time
-from windtunnel.core.trace.entries import StepEnds
+from windtunnel.core.trace.entries import Batch, PlannedSteps, Schedule, StepEnds
 from windtunnel.core.trace.growth import HORIZON_STEPS
-from windtunnel.core.trace.length import Batch, PlannedSteps, Schedule
 from windtunnel.core.trace.parallelism import find_parallelism
 from windtunnel.core.units.counts import format_count
 from windtunnel.rehearsal.attempt import Attempt

@@ -7,8 +7,7 @@ from windtunnel.analysis.advice.attention_calls import find_unfused, is_fused_at
 from windtunnel.analysis.advice.loop import find_loader, find_loop
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.analysis.memory.lifetimes import Life
-from windtunnel.core.trace.entries import BackwardBegins
-from windtunnel.core.trace.length import Batch
+from windtunnel.core.trace.entries import BackwardBegins, Batch
 from windtunnel.core.trace.shared import Context
 
 _GATHER_WEIGHTS = ("/distributed/fsdp/", "/runtime/zero/partition")

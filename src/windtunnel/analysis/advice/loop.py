@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from windtunnel.analysis.advice.subject import Subject
 from windtunnel.core.results.fix import Fix, TrainerArguments
-from windtunnel.core.trace.length import Batch
+from windtunnel.core.trace.entries import Batch
 from windtunnel.core.trace.notes import LoaderStarted, TrainerStarted
 from windtunnel.core.trace.shared import Frame, users_line
 

@@ -11,7 +11,7 @@ from windtunnel.core.allocator import Block, CachingAllocator
 from windtunnel.core.allocator.settings import MIN_BLOCK_BYTES, round_up
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.results.run import Categories, Growth, LineShare, Memory, MemorySample, ModuleShare, Moment
-from windtunnel.core.trace.entries import Alloc, BackwardBegins, Entry, Free, Outside
+from windtunnel.core.trace.entries import Alloc, BackwardBegins, Entry, Free, NcclMemory
 from windtunnel.core.trace.growth import WINDOW_STEPS, growth_per_step
 from windtunnel.core.trace.modules import without_indices
 from windtunnel.core.trace.shared import Context, Frame, users_line
@@ -117,7 +117,7 @@ def assess_memory(trace: Trace, gpu: Gpu, failure_position: int | None = None) -
     needed = allocator.peak_reserved_bytes
     if failure is None:
         needed = min(needed, least_reserved_bytes(trace, gpu.capacity_bytes))
-    nccl_bytes = sum(entry.size_bytes for entry in trace.of(Outside))
+    nccl_bytes = sum(entry.size_bytes for entry in trace.of(NcclMemory))
     room = min(usable_bytes(gpu) - nccl_bytes, allocator.allowed_bytes or gpu.capacity_bytes) - needed
     lives = list_lives(trace)
     by_category, by_module, by_line = break_down(trace, lives, played)

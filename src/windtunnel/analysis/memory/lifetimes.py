@@ -132,7 +132,7 @@ def _control(allocator: CachingAllocator, entry: log.Entry, blocks: dict[int, Bl
             allocator.synchronize()
         case log.RecordStream(number, stream) if number in blocks:
             allocator.record_stream(blocks[number], stream)
-        case log.Outside(size_bytes):
+        case log.NcclMemory(size_bytes):
             allocator.limit_bytes = max((allocator.limit_bytes or 0) - size_bytes, 0)
         case log.EmptyCache():
             allocator.empty_cache()

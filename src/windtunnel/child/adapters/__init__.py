@@ -1,55 +1,42 @@
-"""What a library needs beyond the virtual GPU, applied when the script imports it. One file a library."""
+"""What a library needs beyond the virtual GPU, applied when the script imports it."""
 
 from functools import partial
 
-from ..fastforward.skipping import Skipper
+from ..fastforward.control import FastForward
 from ..gpu.gpu import VirtualGpu
 from ..imports import when_imported
-from . import (
-    bitsandbytes,
-    extensions,
-    flash_attn,
-    huggingface_hub,
-    lightning,
-    routing,
-    safetensors,
-    torch_files,
-    torchvision,
-    transformers,
-    triton,
-)
+from . import bitsandbytes, checkpoints, custom_kernels, flash_attn, huggingface_hub, trainers
 
 _ADAPTERS = {
     "bitsandbytes.cextension": bitsandbytes.replace_native_library,
     "bitsandbytes.cuda_specs": bitsandbytes.stay_quiet,
     "bitsandbytes.functional": bitsandbytes.adapt_functions,
     "huggingface_hub.file_download": huggingface_hub.download_headers,
-    "safetensors": safetensors.read_headers,
-    "safetensors.torch": safetensors.write_headers,
-    "torch.serialization": torch_files.leave_out_weights,
-    "torchvision.ops": torchvision.autocast_operators,
+    "safetensors": checkpoints.read_headers,
+    "safetensors.torch": checkpoints.write_headers,
+    "torch.serialization": checkpoints.leave_out_weights,
+    "torchvision.ops": custom_kernels.autocast_operators,
     "transformers.modeling_utils": flash_attn.supply_to_transformers,
-    "triton.runtime.autotuner": triton.skip_tuning,
-    "triton.runtime.driver": triton.answer_for_the_driver,
-    "triton.runtime.jit": triton.record_launches,
+    "triton.runtime.autotuner": custom_kernels.skip_tuning,
+    "triton.runtime.driver": custom_kernels.answer_for_the_driver,
+    "triton.runtime.jit": custom_kernels.record_launches,
 }
-_SKIPPING_AHEAD = {
-    "lightning.pytorch.loops.training_epoch_loop": lightning.bring_forward,
-    "pytorch_lightning.loops.training_epoch_loop": lightning.bring_forward,
-    "transformers.generation.utils": transformers.shorten_generation,
-    "transformers.trainer_callback": transformers.bring_forward,
+_FAST_FORWARD = {
+    "lightning.pytorch.loops.training_epoch_loop": trainers.bring_validation_forward,
+    "pytorch_lightning.loops.training_epoch_loop": trainers.bring_validation_forward,
+    "transformers.generation.utils": trainers.shorten_generation,
+    "transformers.trainer_callback": trainers.bring_forward,
 }
 
 
 def install(gpu: VirtualGpu) -> None:
-    extensions.install(gpu)
+    custom_kernels.install(gpu)
     flash_attn.install(gpu)
-    routing.install(gpu)
     for name, adapt in _ADAPTERS.items():
         when_imported(name, partial(adapt, gpu))
 
 
-def help_to_skip_ahead(skipper: Skipper) -> None:
-    skipper.install()
-    for name, adapt in _SKIPPING_AHEAD.items():
-        when_imported(name, partial(adapt, skipper))
+def install_fast_forward(fast_forward: FastForward) -> None:
+    fast_forward.install()
+    for name, adapt in _FAST_FORWARD.items():
+        when_imported(name, partial(adapt, fast_forward))

@@ -14,10 +14,10 @@ import torch
 
 from ...core.trace.notes import PagedState, Simplification
 from ..gpu.gpu import VirtualGpu
-from ..gpu.host_weights import new_hollow
+from ..gpu.host_weights import empty_unmaterialized
 from ..gpu.memory import is_on_device
 from ..patches import Function, replace, wrap
-from .launches import launch
+from .custom_kernels import launch
 
 # Which of a function's tensors it writes, counted among those that it is given. Others write their last.
 _WRITTEN = {
@@ -53,7 +53,7 @@ def _quantize(gpu: VirtualGpu, original: Function, *args: Any, **kwargs: Any) ->
 
 def _get_paged(gpu: VirtualGpu, original: Function, *shape: int, dtype: Any = torch.float32, device: Any = None) -> Any:
     """Managed memory: torch sees a host tensor, and the driver moves it to the card while there is room."""
-    tensor: Any = new_hollow(shape, dtype)
+    tensor: Any = empty_unmaterialized(shape, dtype)
     tensor.is_paged, tensor.page_deviceid = True, 0
     gpu.trace.add(PagedState(tensor.nbytes, gpu.tracker.stack()))
     return tensor

@@ -15,13 +15,13 @@ from typing import Any
 
 from ...core.trace.notes import Simplification
 from ..gpu.gpu import VirtualGpu
-from ..gpu.host_weights import LARGE_MODEL_BYTES, LEAST_HOLLOW_BYTES
+from ..gpu.host_weights import LARGE_MODEL_BYTES, MIN_UNMATERIALIZED_BYTES
 from ..patches import Function, wrap
 from ..sandbox.install import is_really_written
 from .checkpoints import read_header, small_records
 
 _ARCHIVES = (".bin", ".pt", ".pth", ".ckpt")
-_LONGEST_GAP_BYTES = 256 << 10
+_MAX_GAP_BYTES = 256 << 10
 _TIMEOUT_SECONDS = 60
 
 
@@ -61,7 +61,7 @@ def _spans_of_safetensors(remote: "_RemoteFile") -> list[range] | None:
     if header is None:
         return None
     spans = (header.span(name) for name, each in header.tensors.items() if "F" not in each.get("dtype", "F"))
-    return [span for span in spans if 0 < len(span) <= LEAST_HOLLOW_BYTES // 16]
+    return [span for span in spans if 0 < len(span) <= MIN_UNMATERIALIZED_BYTES // 16]
 
 
 class _RemoteFile(io.RawIOBase):
@@ -112,7 +112,7 @@ class _RemoteFile(io.RawIOBase):
 def _joined(spans: Iterable[range]) -> Iterator[range]:
     current = None
     for span in sorted(spans, key=lambda span: span.start):
-        if current and span.start - current.stop > _LONGEST_GAP_BYTES:
+        if current and span.start - current.stop > _MAX_GAP_BYTES:
             yield current
             current = None
         current = range((current or span).start, span.stop)

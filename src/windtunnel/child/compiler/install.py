@@ -1,5 +1,7 @@
 """Waits for Dynamo's first frame, so that a script that compiles nothing pays nothing."""
 
+import os
+import traceback
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +12,6 @@ from ..gpu.backend import native
 from ..imports import when_imported
 from ..patches import Function, provide, wrap
 from ..steps.finder import StepFinder
-from .failures import describe
 
 
 def install(finder: StepFinder, failure: str | None = None) -> None:
@@ -38,8 +39,8 @@ class _Compiler:
     def _start(self) -> Function:
         if self._failure is None:
             try:
-                from .backend import Backend
-                from .tracing import Tracer
+                from .dynamo import Tracer
+                from .inductor import Backend
 
                 Backend(self._finder).install()
                 return Tracer(self._finder.gpu).convert
@@ -49,3 +50,17 @@ class _Compiler:
         torch._dynamo.config.disable = True
         torch._dynamo.eval_frame._stance.stance = "force_eager"  # `set_stance` refuses inside compiled code.
         return lambda original, *args, **kwargs: original(*args, **kwargs)
+
+
+# Saying in one line why the compiler failed.
+
+_MAX_REASON_LENGTH = 160
+
+
+def describe(error: BaseException) -> str:
+    if os.environ.get("WINDTUNNEL_DEBUG"):
+        traceback.print_exception(error)
+    while inner := getattr(error, "inner_exception", None):
+        error = inner
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:_MAX_REASON_LENGTH]}".removesuffix(": ")

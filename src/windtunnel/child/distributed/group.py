@@ -1,20 +1,206 @@
 """A process group that sends nothing. torch's own DDP, FSDP and DTensor code runs on top of it."""
 
+from collections import Counter
 from collections.abc import Iterable
+from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
 
-from ...core.trace.entries import CollectiveKind
+from ...core.trace.entries import Collective, CollectiveKind
 from ...core.trace.shared import Group
 from ..gpu.backend import native
 from ..gpu.gpu import VirtualGpu
-from .backend import Backend
-from .communicator import Communicator
-from .mirror import Mirror
-from .post import Post
-from .work import Work
+from ..gpu.memory import buffer_of, is_on_device
+from .peers import Mailbox, Mirror
+
+# The handle of a collective.
+
+_queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+class Work(native._distributed_c10d.Work):  # type: ignore[misc]
+    """`done` is the event on NCCL's stream. `stash` is the tensors that torch keeps alive until it is awaited."""
+
+    def __init__(self, outputs: list[torch.Tensor], done: Any = None, stash: list[torch.Tensor] | None = None) -> None:
+        super().__init__()
+        self._outputs = outputs
+        self._done = done
+        self._stash = stash or []
+        self.source = 0
+
+    def wait(self, timeout: Any = None) -> bool:
+        """The current stream waits. The host does not."""
+        _finish(self._done, self._stash)
+        return True
+
+    synchronize = block_current_stream = wait
+
+    def get_future(self) -> Any:
+        # A future's wait is out of our sight. DDP awaits its buckets when backward ends, and others at once.
+        if native._current_graph_task_id() == -1:
+            self.wait()
+        else:
+            done, stash = self._done, self._stash
+            _queue_after_backward(lambda: _finish(done, stash))
+        future: Any = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
+
+    def result(self) -> list[torch.Tensor]:
+        return self._outputs
+
+    def is_completed(self) -> bool:
+        return True
+
+    is_success = is_completed
+
+    def exception(self) -> None:
+        return None
+
+    def _source_rank(self) -> int:
+        return self.source
+
+    source_rank = _source_rank
+
+
+def _finish(done: Any, stash: list[torch.Tensor]) -> None:
+    if done is not None:
+        done.wait()
+    stash.clear()
+
+
+# Stand-ins for the C++ backend behind a process group, which libraries reach for to tune it.
+
+
+class Options:
+    """`ProcessGroupNCCL.Options`, which a CPU build of torch lacks."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream = is_high_priority_stream
+        self.config = SimpleNamespace()
+        self._timeout = timedelta(minutes=10)
+
+
+class Backend:
+    Options = Options
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def __init__(self, group: Any, name: str) -> None:
+        self._group, self._name = group, name
+        self.options = Options()
+
+    def name(self) -> str:
+        return self._name
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+
+# An allowance for the memory that NCCL takes from the driver, outside torch's allocator.
+# It grows with NCCL's channels, which grow with the links' bandwidth (NVIDIA/nccl issue 864). These are users'
+# readings.
+
+# On four A100s with NVLink, after an all-reduce in a new group (NVIDIA/nccl issue 964).
+_PAIR_BYTES, _GROUP_BYTES = 544 << 20, 688 << 20
+# On eight H100s, the first all-to-all took 3.28 GB for seven peers (NVIDIA/nccl issue 1685).
+_PEER_BYTES = 448 << 20
+# No reading was found for PCIe or a network. They are taken to use 4 channels where NVLink uses 24.
+_SLOW_LINK_DIVISOR = 6
+
+TO_EACH_PEER = ("all_to_all", "gather", "scatter")
+"""NCCL makes these of sends and receives, so they need a connection to each rank."""
+
+
+def ring_bytes(group: Group, *, has_nvlink: bool) -> int:
+    size_bytes = _PAIR_BYTES if len(group.ranks) == 2 else _GROUP_BYTES
+    is_fast = has_nvlink and group.node_count < len(group.ranks)
+    return size_bytes if is_fast else size_bytes // _SLOW_LINK_DIVISOR
+
+
+def peer_bytes(*, has_nvlink: bool) -> int:
+    return _PEER_BYTES if has_nvlink else _PEER_BYTES // _SLOW_LINK_DIVISOR
+
+
+# Puts a collective in the trace as torch's NCCL process group would run it.
+
+
+class Communicator:
+    """One backend of one process group."""
+
+    def __init__(self, gpu: VirtualGpu, group: Group) -> None:
+        self._gpu = gpu
+        self.group = group
+        self._streams: dict[int | None, Any] = {}
+        self._counts: Counter[object] = Counter()
+        self._connected: set[int | str] = set()
+
+    def run(
+        self, kind: CollectiveKind, size_bytes: int, outputs: list[Any], inputs: list[Any], *, is_async: bool
+    ) -> Work:
+        """Since torch 2.8 a blocking call runs on the caller's stream, and only another on NCCL's own."""
+        if self.group.backend != "nccl" or not is_async:
+            self._add(kind, size_bytes, [*outputs, *inputs])
+            return Work(outputs)
+        return Work(outputs, self._add_on(self._stream(None), kind, size_bytes), [*outputs, *inputs])
+
+    def transfer(self, kind: CollectiveKind, tensor: torch.Tensor, peer: int) -> Work:
+        """A send or a receive. Each pair of ranks has a stream, which the allocator is told of."""
+        if self.group.backend != "nccl":
+            self._add(kind, tensor.nbytes, [tensor], peer)
+            return Work([tensor])
+        stream = self._stream(peer)
+        self._gpu.memory.record_stream(buffer_of(tensor), stream.stream_id)
+        return Work([tensor], self._add_on(stream, kind, tensor.nbytes, peer))
+
+    def block_host(self, cause: str) -> None:
+        context = self._gpu.tracker.here()
+        self._gpu.sync(context, cause, stream=context.stream)
+
+    def _stream(self, peer: int | None) -> Any:
+        if peer not in self._streams:
+            self._streams[peer] = torch.cuda.Stream()
+        return self._streams[peer]
+
+    def _add_on(self, stream: Any, kind: CollectiveKind, size_bytes: int, peer: int | None = None) -> Any:
+        stream.wait_stream(torch.cuda.current_stream())
+        with self._gpu.tracker.on_stream(stream.stream_id):
+            self._add(kind, size_bytes, [], peer)
+            return stream.record_event()
+
+    def _add(self, kind: CollectiveKind, size_bytes: int, tensors: list[Any], peer: int | None = None) -> None:
+        if self.group.backend != "nccl" and any(map(is_on_device, tensors)):
+            self.block_host(f"{self.group.backend} {kind}")  # It goes by way of the host.
+        peer = None if peer is None else self.group.ranks[peer]
+        if self.group.backend == "nccl" and len(self.group.ranks) > 1:
+            self._connect(kind, peer)
+        channel = None if peer is None else (kind, peer)
+        self._counts[channel] += 1
+        context = self._gpu.tracker.here()
+        self._gpu.trace.add(Collective(context, kind, size_bytes, self.group, peer, self._counts[channel]))
+
+    def _connect(self, kind: CollectiveKind, peer: int | None) -> None:
+        """NCCL makes its connections, and their buffers, when they are first used."""
+        rank = self._gpu.rank
+        wanted = peer if peer is not None else "peers" if kind in TO_EACH_PEER else "ring"
+        if wanted in self._connected:
+            return
+        self._connected.add(wanted)
+        has_nvlink = self._gpu.card.read("has_nvlink")
+        if wanted == "ring":
+            size_bytes = ring_bytes(self.group, has_nvlink=has_nvlink)
+        elif peer is not None:
+            size_bytes = peer_bytes(has_nvlink=has_nvlink and rank.shares_node(peer))
+        else:
+            neighbours = sum(map(rank.shares_node, self.group.ranks)) - 1
+            size_bytes = neighbours * peer_bytes(has_nvlink=has_nvlink)
+        self._gpu.memory.take_for_nccl(size_bytes)
+
 
 Tensor = torch.Tensor
 
@@ -27,7 +213,7 @@ class VirtualGroup(native._distributed_c10d.ProcessGroup):  # type: ignore[misc]
         super().__init__(rank, len(ranks))
         self._store = store
         self._mirror = Mirror(gpu, len(ranks), rank)
-        self.post = Post(gpu, ranks)
+        self.mailbox = Mailbox(gpu, ranks)
         self._names = {"name": "", "description": ""}
         groups = (Group(ranks, gpu.rank.gpus_per_node, backend, name) for backend in backends.values())
         shared = {group.backend: Communicator(gpu, group) for group in groups}
@@ -125,13 +311,13 @@ class VirtualGroup(native._distributed_c10d.ProcessGroup):  # type: ignore[misc]
         return self._run("all_to_all", sources, outputs, sources, opts)
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        self.post.send_numbers(tensors[0], peer)
+        self.mailbox.send_numbers(tensors[0], peer)
         return self.communicator_for(tensors).transfer("send", tensors[0], peer)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
         work = self.communicator_for(tensors).transfer("recv", tensors[0], peer)
         self._mirror.forget(tensors[0])
-        self.post.receive_numbers(tensors[0], peer, self.rank())
+        self.mailbox.receive_numbers(tensors[0], peer, self.rank())
         work.source = peer
         return work
 

@@ -1,20 +1,135 @@
-"""Shortens every epoch once the steps are over, to its longest batch and a few more."""
+"""Cuts epochs and other long loops short, and finds the longest batch."""
 
 import contextlib
 import copy
+import time
 import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...core.trace.notes import Data, LengthsVary, LongestBatch
+import torch
+
+from ...core.trace.growth import growth_per_step
+from ...core.trace.notes import Data, LengthsVary, LongestBatch, LoopKind, Projected
 from .. import events
 from ..events import Order
 from ..gpu.gpu import VirtualGpu
 from ..patches import Function
-from .batches import Shapes, find_longest, lengths_vary, shapes_of
-from .loops import Loop
 
-_MOST_SHAPES = 3
+# Cutting short a long loop that does not train, and allocating what its remaining turns would have piled up.
+
+_TURNS_TO_SEE_GROWTH = 7
+_LAUNCHES_WORTH_SKIPPING = 5_000
+_PIECES = 32
+
+
+class Loop:
+    def __init__(self, gpu: VirtualGpu, kind: LoopKind) -> None:
+        self._gpu, self._kind = gpu, kind
+        self._first_launch = gpu.launches
+        self._live_bytes: list[int] = []
+        self._stand_ins: list[torch.Tensor] = []
+
+    def can_end(self, turns_left: int | None, growing_share: float = 1) -> bool:
+        """Call it at the same point of each turn. `growing_share` of the turns left add memory as those seen do."""
+        live = self._live_bytes
+        live.append(self._gpu.memory.live_bytes)
+        if self._stand_ins:
+            self._stand_ins.clear()
+            return True
+        launches = self._gpu.launches - self._first_launch
+        is_short = turns_left is not None and turns_left * launches < _LAUNCHES_WORTH_SKIPPING * len(live)
+        if is_short or len(live) < _TURNS_TO_SEE_GROWTH:
+            return False
+        size_bytes = int(growth_per_step(live[2:]) * (turns_left or 0) * growing_share)
+        self._gpu.note(Projected(self._kind, turns_left or 0, size_bytes))
+        # One more turn then runs beside them, as the last one would.
+        for _ in range(_PIECES if size_bytes else 0):
+            self._stand_ins.append(torch.empty(size_bytes // _PIECES, dtype=torch.uint8, device=self._gpu.device))
+        return not self._stand_ins
+
+
+# Whether a loader's batches vary in length, and which of them is the longest.
+
+_SECONDS_TO_SEARCH = 5
+_MAX_SAMPLES = 200_000
+_MAX_DEPTH = 4
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Longest(NamedTuple):
+    batch: Any
+    samples_measured: int
+    samples: int
+
+
+def shapes_of(batch: Any) -> Shapes:
+    """Text that the loop tokenizes itself counts by its longest string."""
+    leaves = list(leaves_of(batch, _MAX_DEPTH))
+    tensors = tuple(tuple(each.shape) for each in leaves if isinstance(each, torch.Tensor))
+    has_inputs = any(len(shape) > 1 for shape in tensors)
+    texts = [len(each) for each in leaves if isinstance(each, str) and not has_inputs]
+    return (*tensors, (len(texts), max(texts))) if texts else tensors
+
+
+def lengths_vary(seen: set[Shapes]) -> bool:
+    """The last batch of an epoch is shorter in its first dimension alone."""
+    return len(seen) > 2 or len({frozenset(shape[1:] for shape in shapes) for shapes in seen}) > 1
+
+
+def find_longest(iterator: Any) -> Longest | None:
+    """Of the batches that the sampler gives in one epoch, the one that is largest once padded."""
+    dataset, deadline = iterator._dataset, time.monotonic() + _SECONDS_TO_SEARCH
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        return None
+    longest: Any = None
+    most = measured = 0
+    try:
+        for indices in iterator._index_sampler:
+            samples = _fetch(dataset, indices) if iterator._auto_collation else [dataset[indices]]
+            measured += len(samples)
+            if (size := len(samples) * max(map(_size_of, samples))) > most:
+                most, longest = size, samples if iterator._auto_collation else samples[0]
+            if measured >= _MAX_SAMPLES or time.monotonic() > deadline:
+                return Longest(iterator._collate_fn(longest), measured, max(len(dataset), measured))
+        return Longest(iterator._collate_fn(longest), measured, measured)
+    except Exception:  # The data set may work only in a worker. The report then says that this was not reached.
+        return None
+
+
+def _fetch(dataset: Any, indices: Any) -> Any:
+    fetch_all = getattr(dataset, "__getitems__", None)
+    return fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
+
+
+def _size_of(sample: Any) -> int:
+    """In elements. Text counts only where nothing has been made of it yet."""
+    leaves = list(leaves_of(sample, _MAX_DEPTH))
+    arrays = [each for each in leaves if not isinstance(each, str)]
+    numbers = sum(len(each) if isinstance(each, list | tuple) else torch.Size(each.shape).numel() for each in arrays)
+    return numbers if numbers > len(arrays) else max(sum(len(each) for each in leaves if isinstance(each, str)), 1)
+
+
+def leaves_of(value: Any, depth: int) -> Iterator[Any]:
+    """Tensors, arrays, strings and lists of numbers."""
+    is_sequence = isinstance(value, list | tuple)
+    if isinstance(value, str) or isinstance(getattr(value, "shape", None), tuple):
+        if not getattr(value, "is_nested", False):
+            yield value
+    elif is_sequence and value and isinstance(value[0], int | float) and isinstance(value[-1], int | float):
+        yield value
+    elif depth and (is_sequence or isinstance(value, Mapping)):
+        for each in value if is_sequence else value.values():
+            yield from leaves_of(each, depth - 1)
+    elif depth and isinstance(fields := getattr(value, "__dict__", None), dict):
+        yield from leaves_of(fields, min(depth - 1, 2))
+
+
+# Shortens every epoch once the steps are over, to its longest batch and a few more.
+
+_MAX_SHAPES = 3
 
 
 @dataclass
@@ -84,7 +199,7 @@ class Loaders:
                 self._gpu.note(LongestBatch("training", 1, 1))
             raise
         self._latest = current
-        if len(current.shapes) < _MOST_SHAPES:
+        if len(current.shapes) < _MAX_SHAPES:
             current.shapes.add(shapes_of(batch))
         return batch
 

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from ..patches import replace
-from .backend import UnsupportedTorchError, implement, library, native, overload
+from .backend import Operator, UnsupportedTorchError, implement, library, native, overload
 from .memory import is_on_device
-from .operators import Operator
 
 KEY = "AutocastPrivateUse1"
 _KEYS = native.DispatchKeySet(getattr(native.DispatchKey, KEY))

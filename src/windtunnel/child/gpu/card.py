@@ -1,6 +1,7 @@
-"""The one place through which facts about the card and the torch build are read, so that each read is recorded."""
+"""The card's facts, read in one place so that each read is recorded, and its device properties."""
 
-from typing import Any
+import uuid
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,6 +9,8 @@ from ...core.trace.entries import Fact
 from ...core.trace.file import TraceWriter
 from ...core.trace.staging import TYPICAL_SM_COUNT, Staging, threads_per_sm
 from .backend import native
+
+# The one place through which facts about the card and the torch build are read, so that each read is recorded.
 
 # The CUDA and cuDNN of each release's default Linux wheel, from PyTorch's RELEASE.md and the wheels' metadata.
 # A CPU build is rehearsed as that wheel, and a newer release as the newest here.
@@ -64,3 +67,69 @@ def _describe_build() -> dict[str, Any]:
     else:
         cuda, cudnn = _DEFAULT_WHEELS[max(release for release in _DEFAULT_WHEELS if release <= TORCH_RELEASE)]
     return {"cuda_version": cuda, "cudnn_version": cudnn}
+
+
+# `torch.cuda.get_device_properties()`.
+
+
+class _Generation(NamedTuple):
+    shared_kib: int
+    """Of a multiprocessor (CUDA Programming Guide)."""
+    l2_mib: int
+    clock_mhz: int
+    memory_clock_mhz: int
+    bus_bits: int
+
+
+# By the lowest compute capability of each. All but the shared memory are nominal, those of one well-known card: they
+# are there for scripts that log them, and no prediction reads them.
+_GENERATIONS = {
+    (0, 0): _Generation(64, 4, 1329, 715, 4096),  # P100
+    (7, 0): _Generation(96, 6, 1530, 877, 4096),  # V100
+    (7, 5): _Generation(64, 4, 1590, 5001, 256),  # T4
+    (8, 0): _Generation(164, 40, 1410, 1215, 5120),  # A100
+    (8, 6): _Generation(100, 6, 1695, 9751, 384),  # RTX 3090
+    (8, 9): _Generation(100, 72, 2520, 10501, 384),  # RTX 4090
+    (9, 0): _Generation(228, 50, 1980, 2619, 5120),  # H100
+    (12, 0): _Generation(100, 96, 2407, 14001, 512),  # RTX 5090
+}
+
+
+class Properties:
+    """Each fact is read when asked for, so that only those are recorded."""
+
+    is_integrated = is_multi_gpu_board = pci_bus_id = pci_device_id = pci_domain_id = 0
+    warp_size, max_threads_per_block, regs_per_multiprocessor, shared_memory_per_block = 32, 1024, 65536, 49152
+    uuid = uuid.UUID(int=0)
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+
+    name = gcnArchName = property(lambda self: self._card.read("name"))
+    major = property(lambda self: self._card.capability[0])
+    minor = property(lambda self: self._card.capability[1])
+    total_memory = property(lambda self: self._card.read("capacity_bytes"))
+    multi_processor_count = property(lambda self: self._card.sm_count)
+    max_threads_per_multi_processor = property(lambda self: self._card.threads_per_sm)
+    shared_memory_per_multiprocessor = property(lambda self: self._generation.shared_kib << 10)
+    L2_cache_size = property(lambda self: self._generation.l2_mib << 20)
+    clock_rate = property(lambda self: self._generation.clock_mhz * 1000)
+    memory_clock_rate = property(lambda self: self._generation.memory_clock_mhz * 1000)
+    memory_bus_width = property(lambda self: self._generation.bus_bits)
+
+    @property
+    def shared_memory_per_block_optin(self) -> int:
+        """From Ampere on, CUDA keeps 1 KiB of each block for itself."""
+        if self.major < 7:
+            return self.shared_memory_per_block
+        return int(self.shared_memory_per_multiprocessor - 1024 * (self.major >= 8))
+
+    @property
+    def _generation(self) -> _Generation:
+        return _GENERATIONS[max(key for key in _GENERATIONS if key <= self._card.capability)]
+
+    def __repr__(self) -> str:
+        return (
+            f"_CudaDeviceProperties(name='{self.name}', major={self.major}, minor={self.minor}, "
+            f"total_memory={self.total_memory >> 20}MB, multi_processor_count={self.multi_processor_count})"
+        )

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 
 from ...core.trace.causes import SyncCause
-from .backend import aten, implement, native, overload
-from .contents import Values, known_values
+from .backend import aten, implement, native, overload, tensors_in
 from .gpu import VirtualGpu
-from .guesses import is_health_check
 from .kernels import VirtualKernel
 from .memory import buffer_of
-from .operators import tensors_in
 from .plan import make_plan, run_on_host
+from .values import Values, is_health_check, known_values
 
 _MASKS = (torch.bool, torch.uint8)
 Largest = Callable[[VirtualGpu, dict[str, Any]], Any]

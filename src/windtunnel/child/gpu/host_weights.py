@@ -1,7 +1,7 @@
 """Spares the host the time and memory of a large model that is about to move to the device, or has come from it.
 
-Memory that is never written is never really taken. So large weights are left *hollow*: zeros that cost nothing. Once
-there are such, the CPU's kernels that would fill them, copy them or cast them are skipped.
+Memory that is never written is never really taken. So large weights are left *unmaterialized*: zeros that cost
+nothing. Once there are such, the CPU's kernels that would fill them, copy them or cast them are skipped.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import mmap
 import os
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -17,15 +18,15 @@ from typing import Any
 import torch
 
 from ...core.trace.notes import Simplification
-from ..host import tally
+from ..events import Signal
 from ..patches import wrap
 from .backend import native, overload
 from .gpu import VirtualGpu
 
 LARGE_MODEL_BYTES = 64 << 20
 """A model or checkpoint up to this size is built, read and written for real."""
-LEAST_HOLLOW_BYTES = 1 << 20
-_LEAST_FENCED_BYTES = 32 << 20
+MIN_UNMATERIALIZED_BYTES = 1 << 20
+_MIN_FENCED_BYTES = 32 << 20
 _FOLLOW_UPS = ("erfinv_", "clamp_", "mul_.Tensor", "add_.Tensor", "sub_.Tensor", "div_.Tensor", "lerp_.Scalar")
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 # Elsewhere MADV_DONTNEED keeps a page's bits, so fresh pages are mapped over the old.
@@ -38,23 +39,25 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 Kernel = Callable[..., Any]
 
 
-def is_hollow(value: Any) -> bool:
+def is_unmaterialized(value: Any) -> bool:
     """Of a tensor or a storage."""
-    return hasattr(value if isinstance(value, torch.UntypedStorage) else _host_storage(value), "is_hollow")
+    return hasattr(value if isinstance(value, torch.UntypedStorage) else _host_storage(value), "is_unmaterialized")
 
 
-def make_hollow(tensor: torch.Tensor) -> torch.Tensor:
+def dematerialize(tensor: torch.Tensor) -> torch.Tensor:
     """Hand its pages back, in case the heap has reused old ones: they would hold arbitrary bits, NaN among them."""
     _skip_copies()
     storage: Any = tensor.untyped_storage()
-    if not hasattr(storage, "is_hollow"):
-        storage.is_hollow = tally.hold_hollow(storage.nbytes(), is_pinned=hasattr(storage, "is_marked_pinned"))
+    if not hasattr(storage, "is_unmaterialized"):
+        storage.is_unmaterialized = hold_unmaterialized(
+            storage.nbytes(), is_pinned=hasattr(storage, "is_marked_pinned")
+        )
     _zero_lazily(storage.data_ptr(), storage.nbytes())
     return tensor
 
 
-def new_hollow(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return make_hollow(torch.empty(shape, dtype=dtype, device="cpu"))
+def empty_unmaterialized(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return dematerialize(torch.empty(shape, dtype=dtype, device="cpu"))
 
 
 class HostWeights:
@@ -91,10 +94,12 @@ class HostWeights:
         storage = _host_storage(tensor) if self._is_skipping else None
         if hasattr(storage, "holds_weights") and _is_whole_and_large(tensor):
             return self._skip(tensor)
-        if hasattr(storage, "holds_weights") and is_hollow(tensor):  # One expert of many, or a third of a fused layer.
+        if hasattr(storage, "holds_weights") and is_unmaterialized(
+            tensor
+        ):  # One expert of many, or a third of a fused layer.
             return tensor
-        if is_hollow(tensor):
-            del _host_storage(tensor).is_hollow
+        if is_unmaterialized(tensor):
+            del _host_storage(tensor).is_unmaterialized
         return original(tensor, *args, **kwargs)
 
     def _draw(self, original: Kernel, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +110,7 @@ class HostWeights:
 
     def _skip(self, tensor: torch.Tensor) -> torch.Tensor:
         self._gpu.note(Simplification("host-weights-skipped"))
-        return make_hollow(tensor)
+        return dematerialize(tensor)
 
 
 def _host_storage(tensor: Any) -> Any:
@@ -117,7 +122,7 @@ def _host_storage(tensor: Any) -> Any:
 
 
 def _is_whole_and_large(tensor: torch.Tensor) -> bool:
-    return tensor.nbytes >= LEAST_HOLLOW_BYTES and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return tensor.nbytes >= MIN_UNMATERIALIZED_BYTES and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _is_building_a_module() -> bool:
@@ -138,7 +143,7 @@ def _zero_lazily(start: int, size: int) -> None:
         _libc.mmap(start + head, size - head - tail, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
         return
     _madvise(start + head, size - head - tail, mmap.MADV_DONTNEED)
-    if size >= _LEAST_FENCED_BYTES and sys.platform == "linux":
+    if size >= _MIN_FENCED_BYTES and sys.platform == "linux":
         # Linux merges like neighbours into one mapping, and refuses to fork a mapping that is larger than its memory.
         _madvise(start + head, size - head - tail, mmap.MADV_DONTDUMP)
 
@@ -165,27 +170,93 @@ def _replace_on_cpu(names: Sequence[str], around: Kernel) -> None:
 def _skip_copies() -> None:
     _replace_on_cpu(("copy_",), _copy)
     _replace_on_cpu(("cat",), _concatenate)
-    _replace_on_cpu(_FOLLOW_UPS, _skip_if_hollow)
+    _replace_on_cpu(_FOLLOW_UPS, _skip_if_unmaterialized)
 
 
 def _copy(original: Kernel, target: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
-    if target.nbytes >= LEAST_HOLLOW_BYTES and is_hollow(source):
+    if target.nbytes >= MIN_UNMATERIALIZED_BYTES and is_unmaterialized(source):
         source.expand(target.shape)  # Raises if the shapes do not match.
         if _is_whole_and_large(target):
-            return make_hollow(target)
-        if is_hollow(target) or hasattr(target.untyped_storage(), "holds_weights"):
+            return dematerialize(target)
+        if is_unmaterialized(target) or hasattr(target.untyped_storage(), "holds_weights"):
             return target
-    elif is_hollow(target) and not hasattr(target.untyped_storage(), "holds_weights"):
-        del target.untyped_storage().is_hollow
+    elif is_unmaterialized(target) and not hasattr(target.untyped_storage(), "holds_weights"):
+        del target.untyped_storage().is_unmaterialized
     return original(target, source, *args, **kwargs)
 
 
 def _concatenate(original: Kernel, tensors: list[torch.Tensor], dim: int = 0) -> Any:
-    if sum(each.nbytes for each in tensors) < LEAST_HOLLOW_BYTES or not all(map(is_hollow, tensors)):
+    if sum(each.nbytes for each in tensors) < MIN_UNMATERIALIZED_BYTES or not all(map(is_unmaterialized, tensors)):
         return original(tensors, dim)
     result = torch.cat([torch.empty_like(each, device="meta") for each in tensors], dim)
-    return new_hollow(result.shape, result.dtype)
+    return empty_unmaterialized(result.shape, result.dtype)
 
 
-def _skip_if_hollow(original: Kernel, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return tensor if is_hollow(tensor) else original(tensor, *args, **kwargs)
+def _skip_if_unmaterialized(original: Kernel, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return tensor if is_unmaterialized(tensor) else original(tensor, *args, **kwargs)
+
+
+# Counts of host memory that a real run holds and a rehearsal need not.
+
+
+class ByteCounter:
+    def __init__(self) -> None:
+        self.live_bytes = 0
+        self.releasing: Signal[[]] = Signal()
+
+    def hold(self, size_bytes: int) -> "Hold":
+        """Counted for as long as the result lives, so keep it on the object that it stands for."""
+        self.live_bytes += size_bytes
+        return Hold(lambda: self._release(size_bytes))
+
+    def _release(self, size_bytes: int) -> None:
+        self.releasing.emit()
+        self.live_bytes -= size_bytes
+
+
+class PinnedPool(ByteCounter):
+    """As torch's allocator of pinned memory: it rounds each block up to a power of two, and keeps it for that size."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: Counter[int] = Counter()
+        self._taken: Counter[int] = Counter()
+
+    @property
+    def taken_bytes(self) -> int:
+        return sum(block * count for block, count in list(self._taken.items()))
+
+    def hold(self, size_bytes: int) -> "Hold":
+        block = _block_bytes(size_bytes)
+        self._live[block] += 1
+        self._taken[block] = max(self._taken[block], self._live[block])
+        return super().hold(size_bytes)
+
+    def expect(self, sizes_bytes: list[int], copies: int) -> None:
+        """That many copies of these will be alive at once, whether or not the rehearsal's timing shows it."""
+        self._taken |= Counter(map(_block_bytes, sizes_bytes * copies))
+
+    def _release(self, size_bytes: int) -> None:
+        super()._release(size_bytes)
+        self._live[_block_bytes(size_bytes)] -= 1
+
+
+class Hold:
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._release = release
+
+    def __del__(self) -> None:
+        self._release()
+
+
+def _block_bytes(size_bytes: int) -> int:
+    return 1 << (size_bytes - 1).bit_length() if size_bytes else 0
+
+
+def hold_unmaterialized(size_bytes: int, *, is_pinned: bool) -> list[Hold]:
+    return [each.hold(size_bytes) for each in (unmaterialized_counter, pinned_unmaterialized_counter)[: 1 + is_pinned]]
+
+
+unmaterialized_counter, pinned_pool, pinned_unmaterialized_counter = ByteCounter(), PinnedPool(), ByteCounter()
+queued_counter = ByteCounter()
+"""The loaders' batches in shared memory."""

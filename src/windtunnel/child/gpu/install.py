@@ -1,22 +1,17 @@
 """Puts the virtual GPU together."""
 
 import gc
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from . import autocast, autograd, dynamic, registry, sparse, storage, transfers
-from .api import device, generators, libraries, memory, streams, tensors, unsupported
+from . import attention, autocast, autograd, composites, cuda, dynamic, kernels, sparse, streams, tensors
+from .backend import KEY, cuda_operator_names, implement, library, native, overload
+from .dynamic import sized_by_values
 from .gpu import VirtualGpu
 from .host_weights import HostWeights
-from .paths import attention, normalization, recurrent, transformer
-
-_PARTS = (
-    *(storage, transfers, dynamic, autograd, sparse),
-    *(attention, normalization, recurrent, transformer),
-    *(device, generators, libraries, memory, streams, tensors, unsupported),
-    registry,
-)
+from .kernels import VirtualKernel
 
 
 def install(gpu: VirtualGpu) -> None:
@@ -25,8 +20,51 @@ def install(gpu: VirtualGpu) -> None:
     gc.set_threshold(young, middle, 10 * old)
     autocast.install()
     HostWeights(gpu).install()
-    for part in _PARTS:
+    for part in (kernels, tensors, dynamic, autograd, sparse, attention, composites, cuda, streams):
         part.install(gpu)
+    _register_kernels(gpu)
     # A lazy module's parameter knows the methods that it allows by identity, and some have been replaced.
     allowed: list[Any] = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
     allowed += [getattr(torch.Tensor, method.__name__, method) for method in allowed]
+
+
+# Gives our backend a kernel wherever CUDA has one, so that every composite decomposes as it does on CUDA.
+
+# Composites that ask `is_cuda()` in C++. A convolution would pick its backend by that, and `mode` would refuse us.
+_RECORDED_WHOLE = ("convolution", "mode.values")
+
+
+def _register_kernels(gpu: VirtualGpu) -> None:
+    """Call it last: it leaves alone the operators that have a special kernel by then."""
+    for name in (*cuda_operator_names(), *_RECORDED_WHOLE):
+        if (op := overload(name)) and not native._dispatch_has_kernel_for_dispatch_key(op.name(), KEY):
+            implement(name, _Lazy(gpu, op))
+    library("_").fallback(partial(_fall_back, gpu), KEY)
+
+
+class _Lazy:
+    """A script uses a few dozen of the 1,500 operators, so each is studied at its first call."""
+
+    def __init__(self, gpu: VirtualGpu, op: Any) -> None:
+        self._gpu, self._op = gpu, op
+        self._kernel: VirtualKernel | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._kernel is None:
+            self._kernel = _kernel_for(self._gpu, self._op)
+        return self._kernel(*args, **kwargs)
+
+
+_kernel_for = cache(VirtualKernel)
+
+
+def _fall_back(gpu: VirtualGpu, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a library's own operators, and for those that CUDA lacks."""
+    if op.namespace == "aten" and not native._dispatch_has_kernel_for_dispatch_key(op.name(), "CUDA"):
+        raise NotImplementedError(f"Could not run '{op.name()}' with arguments from the 'CUDA' backend.")
+    if torch.Tag.dynamic_output_shape in op.tags or op.name() in _SIZED_BY_VALUES:
+        return sized_by_values(_kernel_for(gpu, op), None, *args, **kwargs)
+    return _kernel_for(gpu, op)(*args, **kwargs)
+
+
+_SIZED_BY_VALUES = {"torchvision::nms"}

@@ -18,7 +18,7 @@ from ...core.trace.entries import (
     Fact,
     Free,
     MemoryFraction,
-    Outside,
+    NcclMemory,
     RecordStream,
     Use,
 )
@@ -27,7 +27,8 @@ from ...core.trace.shared import Context
 from ..events import Signal
 from .backend import aten, native, on_cpu_kernel
 from .card import TORCH_RELEASE
-from .out_of_memory import describe_out_of_memory
+
+# Device memory: storages with a size, a made-up address and no bytes, accounted for by the caching allocator.
 
 # No process has memory here, so native code that follows a device pointer faults at once instead of corrupting ours.
 _FIRST_ADDRESS = 1 << 58
@@ -47,7 +48,7 @@ class Buffer(weakref.ref):  # type: ignore[type-arg]
     made_by: int | None
     """In backward, the number of the autograd node that made it."""
     content: Any
-    """What is known of its values: see `contents`. None is nothing."""
+    """What is known of its values: see `values`. None is nothing."""
 
 
 def untracked_buffer(storage: torch.UntypedStorage) -> Buffer:
@@ -178,9 +179,9 @@ class DeviceMemory:
                 self._allocator.free(block)
                 self._trace.add(Free(number))
 
-    def take_outside(self, size_bytes: int) -> None:
+    def take_for_nccl(self, size_bytes: int) -> None:
         self.limit_bytes = self._allocator.limit_bytes = max(self.limit_bytes - size_bytes, 0)
-        self._trace.add(Outside(size_bytes))
+        self._trace.add(NcclMemory(size_bytes))
 
     def record_stream(self, buffer: Buffer, stream: int) -> None:
         if block := self._blocks.get(buffer.id):
@@ -231,3 +232,25 @@ class DeviceMemory:
             block = self._allocator.allocate(refusal.size_bytes, refusal.context.stream, overflow=True)
             self._blocks[refusal.id] = block
             self._trace.add(refusal._replace(outcome="overflowed"))
+
+
+# PyTorch's out-of-memory message, whose wording scripts and libraries match on.
+
+
+def describe_out_of_memory(allocator: CachingAllocator, tried_bytes: int, total_bytes: int, limit_bytes: int) -> str:
+    free = limit_bytes - allocator.reserved_bytes
+    allowed = "" if allocator.allowed_bytes is None else f"{_size(allocator.allowed_bytes)} allowed; "
+    return (
+        f"CUDA out of memory. Tried to allocate {_size(tried_bytes)}. "
+        f"GPU 0 has a total capacity of {_size(total_bytes)} of which {_size(free)} is free. "
+        f"Including non-PyTorch memory, this process has {_size(total_bytes - free)} memory in use. {allowed}"
+        f"Of the allocated memory {_size(allocator.allocated_bytes)} is allocated by PyTorch, and "
+        f"{_size(allocator.reserved_bytes - allocator.allocated_bytes)} is reserved by PyTorch but unallocated."
+    )
+
+
+def _size(size_bytes: int) -> str:
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
+        if size_bytes > unit:
+            return f"{size_bytes / unit:.2f} {name}"
+    return f"{size_bytes} bytes"

@@ -1,25 +1,27 @@
-"""Works out, once for each distinct call, what an operator returns, allocates and costs."""
+"""A plan: what an operator returns, allocates and costs, worked out once for each distinct call."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.flop_counter import flop_registry
 
 from ...core.trace.notes import UnseenKernel
 from ...core.trace.shared import Kernel, TensorSpec
-from .backend import aten
-from .contents import is_small
-from .describe import count_flops, describe_backend, describe_switches
+from .backend import MATMULS, Operator, aten, map_tensors, native, tensors_in
 from .gpu import VirtualGpu
 from .memory import extent
-from .operators import Operator, map_tensors, tensors_in
 from .refusals import refuse_as_cuda_would
 from .scratch import Scratch, scratch_for
-from .shapes import SHAPES
+from .shapes import SHAPES, convolution_backend
+from .values import is_small
 
-_MOST_BYTES_ON_HOST = 256 << 20
+# Works out, once for each distinct call, what an operator returns, allocates and costs.
+
+_MAX_BYTES_ON_HOST = 256 << 20
 
 
 class Layout(NamedTuple):
@@ -80,7 +82,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 def run_on_host(gpu: VirtualGpu, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run the CPU's kernel on stand-ins, for an operator whose shapes nothing else can tell."""
-    if sum(each.nbytes for each in tensors_in((args, kwargs))) > _MOST_BYTES_ON_HOST:
+    if sum(each.nbytes for each in tensors_in((args, kwargs))) > _MAX_BYTES_ON_HOST:
         gpu.give_up(f"The shapes that {operator.op} gives are known only by running it, and its inputs are too large.")
     host_args, host_kwargs = map_tensors(
         lambda each: each if each.is_cpu else gpu.guesser.stand_in(each).clone(), (args, kwargs), "cpu"
@@ -120,7 +122,7 @@ def _describe(gpu: VirtualGpu, operator: Operator, named: dict[str, Any], call: 
     return Kernel(
         operator=operator.op.name(),
         arguments={name: _plain(value) for name, value in named.items() if name not in operator.outs},
-        outputs=[_spec(tuple(each.shape), each.stride(), each.dtype, True) for each in call.outputs],
+        outputs=list(map(spec_of, call.outputs)),
         flops=flops,
         backend=backend,
         refused=refused,
@@ -131,7 +133,7 @@ def _describe(gpu: VirtualGpu, operator: Operator, named: dict[str, Any], call: 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return _spec(tuple(value.shape), value.stride(), value.dtype, not value.is_cpu)
+        return spec_of(value, on_device=not value.is_cpu)
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     if value is None or isinstance(value, bool | int | float | str):
@@ -139,6 +141,76 @@ def _plain(value: Any) -> Any:
     return "generator" if isinstance(value, torch._C.Generator) else str(value).removeprefix("torch.")
 
 
+def spec_of(tensor: torch.Tensor, *, on_device: bool = True) -> TensorSpec:
+    return tensor_spec(tuple(tensor.shape), tensor.stride(), tensor.dtype, on_device)
+
+
 @functools.cache
-def _spec(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, on_device: bool) -> TensorSpec:
+def tensor_spec(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, on_device: bool) -> TensorSpec:
     return TensorSpec(list(shape), list(stride), str(dtype).removeprefix("torch."), dtype.itemsize, on_device)
+
+
+# What the trace says of a kernel besides its arguments: its FLOPs, its backend and the switches in force.
+
+CONVOLUTIONS = {"convolution", "convolution_backward"}
+_RECURRENT = {"_cudnn_rnn", "_cudnn_rnn_backward"}
+_TF32_SETTINGS = (
+    dict.fromkeys(MATMULS, "matmul") | dict.fromkeys(CONVOLUTIONS, "conv") | dict.fromkeys(_RECURRENT, "rnn")
+)
+
+
+def switch_reader(operator: Operator) -> Callable[[], object]:
+    """A quick reading of all the settings that the operator's plan depends on."""
+    if operator.family in _TF32_SETTINGS:
+        return lambda: (*describe_switches(operator).values(), native._get_cudnn_enabled())
+    return native._get_deterministic_algorithms  # type: ignore[no-any-return]
+
+
+def describe_switches(operator: Operator) -> dict[str, bool]:
+    switches = {"deterministic": native._get_deterministic_algorithms()}
+    if setting := _TF32_SETTINGS.get(operator.family):
+        switches["tf32"] = native._get_fp32_precision_getter("cuda", setting) == "tf32"
+    if operator.family in CONVOLUTIONS:
+        switches["deterministic"] |= native._get_cudnn_deterministic()
+        switches["cudnn_benchmark"] = native._get_cudnn_benchmark()
+    return switches
+
+
+def describe_backend(gpu: VirtualGpu, operator: Operator, call: Any) -> tuple[str | None, dict[str, str]]:
+    """The backend's name, and why faster ones were refused."""
+    if gpu.tracker.position.backend:
+        name, refused = gpu.tracker.position.backend
+        return name, dict(refused)
+    if operator.family in CONVOLUTIONS:
+        return convolution_backend(gpu.card, call), {}
+    return next((name for name in ("cudnn", "flash", "efficient") if name in operator.name), None), {}
+
+
+def count_flops(operator: Operator, meta: Any, results: tuple[Any, ...]) -> int:
+    args, kwargs = meta
+    if operator.family in _RECURRENT:
+        sequence, weights = args[0], args[1]
+        passes = 2 if operator.family.endswith("backward") else 1
+        return int(2 * passes * sequence.shape[:-1].numel() * sum(each.numel() for each in weights if each.dim() == 2))
+    if operator.family in ("_grouped_mm", "_scaled_grouped_mm"):
+        # The groups, such as experts, divide one dimension among them, unless both operands are stacks.
+        first, second = args[:2]
+        stacked = len(first) if first.dim() == second.dim() == 3 else 1
+        return int(2 * stacked * first.shape[-2:].numel() * second.shape[-1])
+    if operator.family == "convolution_backward":
+        # The library's formula leaves out the groups in the weight's gradient. Each gradient costs one forward pass.
+        call = operator.bind(args, kwargs)
+        places = call["input" if call["transposed"] else "grad_output"]
+        forward = 2 * places.numel() * call["weight"].shape[1:].numel()
+        return int(forward * sum(call["output_mask"][:2]))
+    packet = getattr(torch.ops.aten, _COUNTED_AS.get(operator.family, operator.family), operator.op.overloadpacket)
+    if formula := flop_registry.get(packet):
+        kwargs = {name: value for name, value in kwargs.items() if name not in operator.outs}
+        used = args[: _OPERANDS.get(packet.__name__)]
+        return int(formula(*used, **kwargs, out_val=results[0] if len(results) == 1 else results))
+    return 0
+
+
+_COUNTED_AS = {"_addmm_activation": "addmm", "addbmm": "baddbmm", "_int_mm": "mm"}
+# The overloads that take an `out_dtype` would hand it to the formula as the output's shape.
+_OPERANDS = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3}

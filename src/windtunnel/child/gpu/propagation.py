@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from .contents import Bounds, Shares, Typical, Values, covers_buffer
+from .backend import Operator, map_tensors, tensors_in
 from .gpu import VirtualGpu
-from .guesses import is_health_check
 from .memory import buffer_of
-from .operators import Operator, map_tensors, tensors_in
 from .plan import Plan
+from .values import Bounds, Shares, Typical, Values, covers_buffer, is_health_check
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

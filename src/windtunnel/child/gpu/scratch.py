@@ -10,12 +10,10 @@ import torch
 
 from ...core.allocator.settings import round_up
 from ...core.trace.staging import find_staging
-from .backend import native
+from .backend import MATMULS, Operator, native
 from .card import TORCH_RELEASE, Card
-from .convolution import convolution_backend, convolution_format
-from .describe import MATMULS
-from .operators import Operator
-from .refusals.shapes import broadcast
+from .refusals import broadcast
+from .shapes import convolution_backend, convolution_format
 
 _CUBLAS_WORKSPACE_BYTES = 8_519_680
 _LARGE_CUBLAS_WORKSPACE_BYTES = 32 << 20

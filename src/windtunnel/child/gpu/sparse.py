@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from .backend import aten, implement, library, on_cpu_kernel, overload
+from .backend import Operator, aten, implement, library, map_tensors, on_cpu_kernel, overload, tensors_in
 from .gpu import VirtualGpu
-from .operators import Operator, map_tensors, tensors_in
 
 _KEY = "SparsePrivateUse1"
 _COMPRESSED_KEY = "SparseCsrPrivateUse1"

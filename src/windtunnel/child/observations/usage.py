@@ -1,21 +1,39 @@
-"""How the script uses torch: where it makes its optimizers and loaders, and which switches it sets."""
+"""How the script uses torch, its models and its training library."""
 
+import contextlib
 import sys
 import weakref
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from ...core.trace.notes import Determinism, LoaderStarted, OptimizerMade, SharedGenerator, Usage
+from ...core.trace.entries import PlannedSteps, StepEnds
+from ...core.trace.notes import (
+    Determinism,
+    GraphBuilt,
+    LoaderStarted,
+    Note,
+    OptimizerMade,
+    OwnCheckpointing,
+    OwnSdpa,
+    RepeatedBlock,
+    SharedGenerator,
+    TrainerStarted,
+    Usage,
+)
 from ...core.trace.shared import Frame
-from ..gpu.operators import tensors_in
+from ..gpu.backend import tensors_in
+from ..imports import when_imported
 from ..patches import Function, wrap
 from ..steps.finder import StepFinder
-from . import seeding
-from .models import ModelWatcher
-from .observer import Observer, is_called_by_user, stack_here
-from .trainers import watch_trainers
+from ..steps.modules import Modules
+from .observer import Observer, is_called_by_user, stack_here, watch_torch
+
+# How the script uses torch: where it makes its optimizers and loaders, and which switches it sets.
 
 FUSABLE = ("Adam", "AdamW", "SGD")
 """The optimizers of torch's that have a fused kernel for CUDA."""
@@ -23,13 +41,13 @@ FUSABLE = ("Adam", "AdamW", "SGD")
 
 def watch(observer: Observer, finder: StepFinder) -> None:
     finder.steps.marked.subscribe(ModelWatcher(observer, finder.modules).after_call)
-    watch_trainers(observer)
-    seeding.watch_torch(observer, torch)
+    _Trainers(observer)
+    watch_torch(observer, torch)
     wrap(torch.optim.Optimizer, "__init__", partial(_make_optimizer, observer))
     wrap(torch.backends.cuda, "sdp_kernel", partial(_choose_attention, observer), required=False)
     _watch_loaders(observer)
     _watch_benchmark(observer)
-    observer.at_end.append(partial(_note_determinism, observer))
+    observer.ending.subscribe(partial(_note_determinism, observer))
 
 
 def _make_optimizer(observer: Observer, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -95,3 +113,103 @@ def _note_determinism(observer: Observer) -> None:
         observer.note(Determinism("warn-only" if torch.is_deterministic_algorithms_warn_only_enabled() else "strict"))
     elif torch.backends.cudnn.deterministic:
         observer.note(Determinism("cudnn"))
+
+
+# What a model's structure allows: which blocks can be checkpointed, and which of its library's settings it takes.
+
+# transformers 5 has renamed it, and deprecates the older name.
+_ENABLERS = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+
+
+class ModelWatcher:
+    def __init__(self, observer: Observer, modules: Modules) -> None:
+        self._observer, self._modules = observer, modules
+        self._met: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+
+    def after_call(self, mark: StepEnds, model: Any, result: Any) -> None:
+        if (
+            mark.kind != "forward"
+            or not torch.is_grad_enabled()
+            or not any(each.grad_fn for each in tensors_in(result))
+        ):
+            return
+        self._observer.note(GraphBuilt(bool(model.training)))
+        if id(model) not in self._met:
+            self._met[id(model)] = model
+            stack = stack_here()
+            for note in self._describe(model):
+                self._observer.note(note._replace(stack=stack))
+
+    def _describe(self, model: torch.nn.Module) -> Iterator[Note]:
+        for block in repeated_blocks(model):
+            yield RepeatedBlock(type(block).__name__, self._modules.name(block, ""))
+        if own := own_checkpointing(model):
+            yield OwnCheckpointing(own[1])
+        for module in model.modules():
+            if getattr(type(module), "_supports_sdpa", None):
+                yield OwnSdpa(type(module).__module__)
+            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse:
+                yield Usage("sparse-gradients")
+
+
+def own_checkpointing(model: torch.nn.Module) -> tuple[Any, str] | None:
+    """A transformers model inside it that can checkpoint itself, and the name of the method that makes it."""
+    able = (each for each in model.modules() if getattr(each, "supports_gradient_checkpointing", False))
+    return next(((each, name) for each in able for name in _ENABLERS if hasattr(each, name)), None)
+
+
+def repeated_blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The outermost modules that have layers of their own, and a twin in the same list."""
+    is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential | torch.nn.ModuleDict)
+    kinds = Counter(type(child) for child in module.children())
+    for child in module.children():
+        has_layers = any(True for layer in child.children() for _ in layer.parameters())
+        if is_list and kinds[type(child)] > 1 and has_layers and not isinstance(child, torch.nn.ModuleList):
+            yield child
+        else:
+            yield from repeated_blocks(child)
+
+
+# A library that runs the training loop, so that advice can be given as its settings, and the length as it plans.
+
+
+class _Trainers:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._made_at: dict[int, Frame | None] = {}
+        """By `id`, since a dataclass has no hash, and an attribute would be saved with it."""
+        for name, target, around in (
+            ("transformers.training_args", "TrainingArguments.__post_init__", self._make),
+            ("transformers.trainer_callback", "CallbackHandler.on_train_begin", self._begin_transformers),
+        ):
+            when_imported(name, partial(wrap, name=target, around=around))
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            when_imported(f"{package}.loops.fit_loop", self._watch_lightning)
+
+    def _watch_lightning(self, module: ModuleType) -> None:
+        wrap(module, "_FitLoop.__init__", self._make, required=False)
+        wrap(module, "_FitLoop.on_run_start", self._begin_lightning, required=False)
+
+    def _make(self, original: Function, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._made_at[id(settings)] = stack_here()
+        return original(settings, *args, **kwargs)
+
+    def _begin_transformers(
+        self, original: Function, handler: Any, args: Any, state: Any, *rest: Any, **named: Any
+    ) -> Any:
+        self._observer.trace.add(PlannedSteps("Trainer", int(state.max_steps - state.global_step)))
+        sizes = int(args.gradient_accumulation_steps), int(args.per_device_train_batch_size)
+        self._observer.note(TrainerStarted("transformers", type(args).__name__, *sizes, self._made_at.get(id(args))))
+        return original(handler, args, state, *rest, **named)
+
+    def _begin_lightning(self, original: Function, loop: Any) -> Any:
+        trainer = loop.trainer
+        # Lightning refuses to accumulate for a module that steps its optimizers itself.
+        accumulation = int(trainer.accumulate_grad_batches) if trainer.lightning_module.automatic_optimization else None
+        self._observer.note(TrainerStarted("lightning", "Trainer", accumulation, stack=self._made_at.get(id(loop))))
+        result = original(loop)
+        # Without an end it gives infinity or -1, and with `max_time` alone it plans for no number of epochs.
+        with contextlib.suppress(OverflowError):
+            steps = int(trainer.estimated_stepping_batches - trainer.global_step)
+            self._observer.trace.add(PlannedSteps("Lightning", steps))
+        return result

@@ -1,32 +1,80 @@
-"""Marks the end of each step, and stops the script once enough of them have been seen."""
+"""Marks the end of each step in the trace, and stops the script once enough of them have been seen."""
 
 import contextlib
 import re
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from ...core.trace.entries import EndReason, StepEnds, StepKind
-from ...core.trace.notes import KernelLimit, LaterStage, NotReached
+from ...core.trace.growth import HORIZON_STEPS, WINDOW_STEPS, growth_per_step
+from ...core.trace.notes import KernelLimit, LaterStage, NotReached, StopReason
 from .. import events
 from ..events import Order
-from ..fastforward.skipping import Skipper
-from ..fastforward.stages import find_stages
+from ..fastforward.control import FastForward
+from ..fastforward.source import find_stages
 from ..frames import users_sources
 from ..gpu.gpu import VirtualGpu
 from .counting import StepTracker
 from .modules import Modules
-from .stopping import MOST_STEPS, Sample, reason_to_stop
+
+# When enough steps have been seen.
+
+# Steps without a new peak before memory counts as steady: where all steps are alike, and where their sizes vary.
+_QUIET_STEPS_IF_ALIKE, _QUIET_STEPS_IF_VARIED = 2, 12
+MAX_STEPS = 60
+# Batches of random size seldom show more distinct peaks than this in the last 24 of those steps.
+_PEAKS_BY_CHANCE = 3
+# Growth may yet stop, as a bounded queue's does, or reach the card's size. It is followed for some seconds.
+_LAUNCHES_FOR_GROWTH = 200_000
+
+
+class Sample(NamedTuple):
+    """The state at the end of one step."""
+
+    live_bytes: int
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    turnover_bytes: int
+    launches: int
+
+
+def reason_to_stop(samples: Sequence[Sample], limit_bytes: int) -> StopReason | None:
+    if len(samples) <= _QUIET_STEPS_IF_ALIKE + 1:
+        return None
+    last = samples[-1]
+    if growth := growth_per_step([each.live_bytes for each in samples[1:][-WINDOW_STEPS:]]):
+        if len(samples) <= WINDOW_STEPS:
+            return None
+        room = limit_bytes - last.peak_reserved_bytes
+        if room / growth > HORIZON_STEPS:
+            return "steady"
+        return "growth" if room < 0 or last.launches > _LAUNCHES_FOR_GROWTH else None
+    recent = [each.turnover_bytes for each in samples[-_QUIET_STEPS_IF_ALIKE - 2 :]]
+    are_alike = len({after - before for before, after in pairwise(recent)}) == 1
+    # A script that keeps something only every few steps has rested in between.
+    has_kept_more = any(after.live_bytes > before.live_bytes for before, after in pairwise(samples[1:][-MAX_STEPS:]))
+    quiet = _QUIET_STEPS_IF_ALIKE if are_alike and not has_kept_more else _QUIET_STEPS_IF_VARIED
+    if len(samples) > quiet and samples[-quiet - 1][1:3] == last[1:3]:
+        return "steady"
+    if len(samples) % MAX_STEPS:
+        return None
+    peaks = {each.peak_allocated_bytes for each in samples[-2 * _QUIET_STEPS_IF_VARIED :]}
+    room = limit_bytes - last.peak_reserved_bytes
+    is_trickle = (max(peaks) - min(peaks)) * HORIZON_STEPS < room * 2 * _QUIET_STEPS_IF_VARIED
+    return "budget" if len(peaks) > _PEAKS_BY_CHANCE and not is_trickle else "steady"
+
 
 # How long to wait for a first step, and for training where no optimizer exists and the source only speaks of it.
 _LAUNCHES_BEFORE_A_STEP = 3_000_000
 _LAUNCHES_BEFORE_A_BACKWARD = 200_000
 # The parent holds the whole trace, at about 1 kB a kernel.
-_MOST_LAUNCHES = 3_000_000
+_MAX_LAUNCHES = 3_000_000
 _ERRORS_WITHOUT_A_STEP = 64
 _BACKWARD, _UPDATE = StepEnds("backward"), StepEnds("optimizer")
 _SPEAKS_OF_TRAINING = re.compile(r"\.backward\(|\.fit\(|\.train\(\)|\boptim(\.|izer)|Trainer|autograd\.grad")
@@ -42,7 +90,7 @@ class StepFinder:
         self.steps = StepTracker(self._work)
         self.optimizers = self.steps.optimizers
         self.stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self.skipper = Skipper(gpu, stop, self.optimizers, is_enabled=wanted == "auto")
+        self.fast_forward = FastForward(gpu, stop, self.optimizers, is_enabled=wanted == "auto")
         self._wanted = wanted
         self._stop = stop
         self._samples: dict[StepEnds, list[Sample]] = defaultdict(list)
@@ -90,11 +138,11 @@ class StepFinder:
             self.modules.tag(list(self.optimizers), with_state=False)
         samples = self._sample(mark)
         if mark.kind == "backward":
-            self.skipper.backward_ended()
+            self.fast_forward.backward_ended()
             if not self.optimizers and not self._waits_for_training(_SPEAKS_OF_AN_OPTIMIZER):
                 self._stop_if_enough(samples)
         elif mark.kind == "forward":
-            self.skipper.forward_ended(subject)
+            self.fast_forward.forward_ended(subject)
             if len(samples) <= 2:
                 self.tag()
             if self.optimizers or self._samples[_BACKWARD]:
@@ -108,10 +156,10 @@ class StepFinder:
             self._stop("steps")
 
     def _stop_after_update(self, *_: object) -> None:
-        self.skipper.update_ended()
+        self.fast_forward.update_ended()
         samples = self._samples[_UPDATE]
         # A GAN's second optimizer belongs to the step, and may be called only every few steps.
-        if not self._idle_optimizers() or (self._wanted == "auto" and len(samples) >= MOST_STEPS):
+        if not self._idle_optimizers() or (self._wanted == "auto" and len(samples) >= MAX_STEPS):
             self._stop_if_enough(samples)
 
     def _sample(self, mark: StepEnds) -> list[Sample]:
@@ -120,7 +168,7 @@ class StepFinder:
         memory.synchronize()  # The host cannot run far ahead of the device, so other streams let go of their blocks.
         memory.update_peaks()
         gpu.guesser.step_ended(memory.last_id, is_update=kind != "forward")
-        if not self.skipper.has_begun:
+        if not self.fast_forward.has_begun:
             gpu.trace.add(mark)
         if kind != "forward":
             gpu.trace.flush()
@@ -132,16 +180,16 @@ class StepFinder:
         return samples
 
     def _stop_if_enough(self, samples: list[Sample]) -> None:
-        is_full = self._wanted != "auto" and self.gpu.launches > _MOST_LAUNCHES
+        is_full = self._wanted != "auto" and self.gpu.launches > _MAX_LAUNCHES
         if is_full:
-            self.gpu.note(KernelLimit(_MOST_LAUNCHES))
+            self.gpu.note(KernelLimit(_MAX_LAUNCHES))
         if is_full or (isinstance(self._wanted, int) and len(samples) >= self._wanted):
             self._note_later_stages()
             self._stop("steps")
         if self._wanted == "auto" and (reason := reason_to_stop(samples, self.gpu.memory.limit_bytes)):
-            if not self.skipper.has_begun:
+            if not self.fast_forward.has_begun:
                 self._note_later_stages()
-            self.skipper.begin(reason, len(samples))
+            self.fast_forward.begin(reason, len(samples))
 
     def _note_later_stages(self) -> None:
         is_training = bool(self._samples[_BACKWARD])

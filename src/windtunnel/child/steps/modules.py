@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from ...core.trace.entries import Role, Tag
-from ..gpu.backend import native
+from ..gpu.backend import native, tensors_in
 from ..gpu.gpu import VirtualGpu
 from ..gpu.memory import buffer_of, is_on_device
-from ..gpu.operators import tensors_in
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 

@@ -2,8 +2,6 @@
 
 from typing import Any, Literal, NamedTuple
 
-from .host import HostUse, Saved, TrainingState
-from .length import Batch, PlannedSteps, Schedule
 from .notes import Note
 from .shared import Context, Frame, Group, Kernel
 
@@ -90,7 +88,7 @@ class MemoryFraction(NamedTuple):
     fraction: float
 
 
-class Outside(NamedTuple):
+class NcclMemory(NamedTuple):
     """NCCL takes memory from the driver for good, which leaves the allocator that much less."""
 
     size_bytes: int
@@ -141,7 +139,7 @@ class Collective(NamedTuple):
         return self.group.ranks
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     """An object or a few numbers that pass between ranks, and that the receiver's rehearsal needs from the sender's."""
 
     key: str
@@ -177,6 +175,63 @@ class StepEnds(NamedTuple):
     """Tells apart the outermost modules whose calls are marked."""
 
 
+class Batch(NamedTuple):
+    """A DataLoader gave a batch."""
+
+    loader: int
+    per_epoch: int | None
+    """None where the loader has no length."""
+
+
+class PlannedSteps(NamedTuple):
+    """A training library worked out how many updates it has before it."""
+
+    library: str
+    steps: int
+
+
+class Schedule(NamedTuple):
+    """Where a learning-rate scheduler with an end stands, at an update. Its unit is whatever it is stepped by."""
+
+    name: str
+    length: int
+    position: int
+
+
+class HostUse(NamedTuple):
+    """Written twice at the end: the peak until the first update, and the peak since. The parts do not overlap."""
+
+    process_bytes: int
+    """Really held: Python, its libraries and the script's data."""
+    weights_bytes: int
+    """Large tensors that the rehearsal left unmaterialized, and a real run would hold."""
+    pinned_bytes: int
+    """All that the allocator of pinned memory has taken so far."""
+    workers_bytes: int
+    """Private to the loaders' processes."""
+    shared_bytes: int
+    """In /dev/shm, with every loader's queue full."""
+
+
+class Saved(NamedTuple):
+    """By `torch.save` or safetensors."""
+
+    file: str | None
+    """None for a stream, which may take several saves."""
+    size_bytes: int
+    is_shard: bool = False
+    """Whether it is this rank's part of a distributed checkpoint."""
+
+
+class TrainingState(NamedTuple):
+    """Of the whole model, however it is sharded."""
+
+    trained_bytes: int
+    frozen_bytes: int
+    """Parameters that no optimizer holds or that take no gradient, and buffers."""
+    optimizer_bytes: int
+
+
 class Fact(NamedTuple):
     """An answer about the card or the torch build that the script or a choice of backend depended on."""
 
@@ -193,32 +248,7 @@ class End(NamedTuple):
 
 
 Entry = (
-    Process
-    | Launch
-    | Alloc
-    | Free
-    | Tag
-    | RecordStream
-    | EmptyCache
-    | AllocatorSettings
-    | MemoryFraction
-    | Outside
-    | Sync
-    | StreamEvent
-    | Copy
-    | Collective
-    | Letter
-    | Guess
-    | LoaderWait
-    | BackwardBegins
-    | StepEnds
-    | Batch
-    | PlannedSteps
-    | Schedule
-    | HostUse
-    | Saved
-    | TrainingState
-    | Fact
-    | Note
-    | End
-)
+    Process | Launch | Alloc | Free | Tag | RecordStream | EmptyCache | AllocatorSettings | MemoryFraction
+    | NcclMemory | Sync | StreamEvent | Copy | Collective | Message | Guess | LoaderWait | BackwardBegins | StepEnds
+    | Batch | PlannedSteps | Schedule | HostUse | Saved | TrainingState | Fact | Note | End
+)  # fmt: skip

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .entries import Collective, Entry
 
 # Below this, a sum across ranks in forward is a loss or a statistic, not a part of a layer's output.
-_LEAST_ACTIVATION_BYTES = 1 << 14
+_MIN_ACTIVATION_BYTES = 1 << 14
 
 
 class Parallelism(NamedTuple):
@@ -31,4 +31,4 @@ def _sums_activations(collective: Collective) -> bool:
     context = collective.context
     is_in_a_layer = context.phase == "forward" and bool(context.module)
     is_sum = collective.operation in ("all_reduce", "reduce_scatter")
-    return is_sum and is_in_a_layer and collective.size_bytes >= _LEAST_ACTIVATION_BYTES
+    return is_sum and is_in_a_layer and collective.size_bytes >= _MIN_ACTIVATION_BYTES

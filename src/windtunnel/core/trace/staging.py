@@ -10,7 +10,7 @@ from math import ceil, gcd, prod
 from typing import Any, NamedTuple
 
 _BLOCK_THREADS, _WARP_THREADS, _FLOAT_BYTES = 512, 32, 4
-_LEAST_PER_THREAD, _MOST_PER_THREAD = 16, 256
+_MIN_PER_THREAD, _MAX_PER_THREAD = 16, 256
 TYPICAL_SM_COUNT = 132
 """The cards whose count no source gives are all of the largest kind."""
 
@@ -25,8 +25,8 @@ class Staging(NamedTuple):
         resident = sm_count * (threads_per_sm(capability) // self.block_threads)
         if self.columns > resident:
             return 0
-        wanted = min(ceil(resident / self.columns), ceil(self.per_thread / _LEAST_PER_THREAD))
-        blocks = max(wanted, ceil(self.per_thread / _MOST_PER_THREAD))
+        wanted = min(ceil(resident / self.columns), ceil(self.per_thread / _MIN_PER_THREAD))
+        blocks = max(wanted, ceil(self.per_thread / _MAX_PER_THREAD))
         return self.bytes_per_block * blocks if blocks > 1 else 0
 
 
@@ -41,7 +41,7 @@ def find_staging(shape: Sequence[int], stride: Sequence[int], dims: Any, result_
     vector = gcd(4, axes[0][1]) if axes[0][0] == 1 else 1
     width, height = _block_shape(outputs // vector, rows, _BLOCK_THREADS // vector)
     per_thread = ceil(rows / height)
-    if per_thread < _MOST_PER_THREAD:
+    if per_thread < _MAX_PER_THREAD:
         return None
     bytes_per_block = max(result_item_bytes, _FLOAT_BYTES) * outputs * width * vector
     return Staging(ceil(outputs // vector / width), per_thread, width * height, bytes_per_block)

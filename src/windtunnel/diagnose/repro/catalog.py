@@ -1,6 +1,6 @@
 """The sources of difference that we know: what to call each, how it is pinned, and how the user mends it.
 
-The keys are the names that `child/probes/repro/sources` reports. They stand in the order in which they are suspected.
+The keys are the names that `child/probes/repro` reports. They stand in the order in which they are suspected.
 """
 
 from dataclasses import dataclass

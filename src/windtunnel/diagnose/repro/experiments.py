@@ -42,11 +42,11 @@ class Outcome:
 
 class Experiments:
     def __init__(self, runner: Runner, base: Conditions, parted: Trial, variant: int) -> None:
-        """Each repeats the two runs that parted, with the luck that they had. `variant` is that of the second."""
+        """Each repeats the two runs that parted, with the entropy that they had. `variant` is that of the second."""
         self._runner = runner
         self._parted = parted
-        self._base = replace(base, is_experiment=True, state=False, luck=parted.first.luck)
-        self._other = replace(self._base, variant=variant, luck=parted.second.luck)
+        self._base = replace(base, is_experiment=True, state=False, entropy_seed=parted.first.entropy_seed)
+        self._other = replace(self._base, variant=variant, entropy_seed=parted.second.entropy_seed)
         self._firsts = {parted.pins: parted.first}
         self._trials: dict[frozenset[Pin], Trial | None] = {}
 
@@ -111,7 +111,7 @@ class Experiments:
         return self._trials[pins]
 
     def _first_under(self, pins: frozenset[Pin], purpose: str) -> Run:
-        """A pin that only replays the first run's luck would give that run again, so it is not made twice."""
+        """A pin that only replays the first run's entropy would give that run again, so it is not made twice."""
         kept = self._base.pins.union(pin for pin in pins if not self._is_replayed(pin))
         if kept not in self._firsts:
             self._firsts[kept] = self._runner.run(purpose, replace(self._base, pins=pins))

@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
 
 class Record(NamedTuple):
-    """One tensor that was produced. See `child/probes/repro/ledger.py`."""
+    """One tensor that was produced. See `child/probes/repro/fingerprints.py`."""
 
     position: int
     site: Site
@@ -58,11 +58,11 @@ class Sighting(NamedTuple):
 
 
 class Run:
-    def __init__(self, folder: Path, guard: GuardReport, seconds: float, luck: int) -> None:
+    def __init__(self, folder: Path, guard: GuardReport, seconds: float, entropy_seed: int) -> None:
         self.folder = folder
         self.guard = guard
         self.seconds = seconds
-        self.luck = luck
+        self.entropy_seed = entropy_seed
         self.notes: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         with contextlib.suppress(FileNotFoundError), (folder / "notes").open("rb") as lines:
             for line in lines:

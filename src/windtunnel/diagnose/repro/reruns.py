@@ -34,7 +34,9 @@ def rerun(runner: Runner, base: Conditions, first: Run | None = None) -> Reruns:
     trial, variant = _until_they_part(runner, base, reruns.runs)
     if trial.parting and (first.guard.allowed or first.guard.downloads_kept):
         # If those files are the cause, any two later runs agree, and whatever was pinned in them would be blamed.
-        later = runner.run("again, since the first left real files", replace(base, luck=first.luck, state=False))
+        later = runner.run(
+            "again, since the first left real files", replace(base, entropy_seed=first.entropy_seed, state=False)
+        )
         if (parting := find_parting(later, trial.second)) is None:
             return Reruns(reruns.runs, [blame_real_files(trial)])
         trial = replace(trial, first=later, parting=parting)

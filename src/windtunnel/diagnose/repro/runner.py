@@ -43,7 +43,7 @@ class Pin(NamedTuple):
 class Conditions:
     variant: int = 0
     """Each variant has its own hash seed, garbage in empty tensors, and delays."""
-    luck: int | None = None
+    entropy_seed: int | None = None
     """What the main process's unseeded generators start from: an earlier run's, to repeat its draws. None is new."""
     pins: frozenset[Pin] = frozenset()
     spared: frozenset[Pin] = frozenset()
@@ -72,7 +72,7 @@ class Runner:
         self.horizon = request.horizon
         self.tell = tell
         self._first_seconds: float | None = None
-        self._first_luck = secrets.randbits(32)
+        self._first_entropy_seed = secrets.randbits(32)
         self._second_hash_seed = hash_seeds.FIRST + 1
         self._epoch_seconds = int(time.time())
 
@@ -81,16 +81,16 @@ class Runner:
         self.count += 1
         self.tell(f"Run {self.count}: {purpose}")
         folder = self.folder / f"run-{self.count}"
-        luck = self._first_luck if self.count == 1 else secrets.randbits(32)
-        luck = luck if conditions.luck is None else conditions.luck
+        entropy_seed = self._first_entropy_seed if self.count == 1 else secrets.randbits(32)
+        entropy_seed = entropy_seed if conditions.entropy_seed is None else conditions.entropy_seed
         try:
-            child = self._launch(dataclasses.replace(conditions, luck=luck), folder)
+            child = self._launch(dataclasses.replace(conditions, entropy_seed=entropy_seed), folder)
         except OSError as error:
             raise InputError(
                 f"Cannot keep a run's fingerprints in {self.folder.parent}: {error.strerror}. "
                 "Set TMPDIR to a folder with room, or give fewer --steps."
             ) from None
-        run = Run(folder, child.guard, child.seconds, luck)
+        run = Run(folder, child.guard, child.seconds, entropy_seed)
         weakref.finalize(run, delete_folder, folder)
         # Once the ranks have been stopped, it is no fault of their launcher's if it misses their results.
         has_failed = child.ending not in _GOOD_ENDINGS or (
@@ -127,10 +127,10 @@ class Runner:
 
     def _settings(self, conditions: Conditions) -> dict[str, Any]:
         horizon = conditions.horizon or self.horizon
-        passed_on = ("variant", "luck", "fingerprints", "state", "recipe", "warn_only", "repeat")
+        passed_on = ("variant", "entropy_seed", "fingerprints", "state", "recipe", "warn_only", "repeat")
         return {
             **{name: getattr(conditions, name) for name in passed_on},
-            "first_luck": self._first_luck,
+            "first_entropy_seed": self._first_entropy_seed,
             "pins": list(conditions.pins),
             "spared": list(conditions.spared),
             "steps": horizon.steps,

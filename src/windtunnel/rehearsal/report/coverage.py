@@ -8,7 +8,7 @@ from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Severity
 from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Memory
-from windtunnel.core.trace.host import Saved
+from windtunnel.core.trace.entries import Saved
 from windtunnel.core.trace.notes import (
     SKIPPING_SECONDS,
     Data,

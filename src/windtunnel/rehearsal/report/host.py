@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from windtunnel.core.results.run import Host, HostParts
-from windtunnel.core.trace.host import HostUse, Saved, TrainingState
+from windtunnel.core.trace.entries import HostUse, Saved, TrainingState
 from windtunnel.core.world import World
 from windtunnel.rehearsal.attempt import Attempt
 

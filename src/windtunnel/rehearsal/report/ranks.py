@@ -7,7 +7,7 @@ from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Ranks, Traffic
-from windtunnel.core.trace.entries import Collective, Outside
+from windtunnel.core.trace.entries import Collective, NcclMemory
 from windtunnel.core.trace.notes import Simplification
 from windtunnel.core.trace.shared import users_line
 from windtunnel.core.units.numbers import format_bytes
@@ -75,7 +75,7 @@ def world_assumptions(attempt: Attempt, world: World) -> Iterator[str]:
         yield f"The other ranks hold the same shapes and values as rank {world.rank}. --rank rehearses another."
     if any(note.kind == "host-optimizer-skipped" for note in attempt.all(Simplification)):
         yield "DeepSpeed's optimizer on the CPU was not run, and its time is not counted."
-    if size_bytes := sum(each.size_bytes for each in attempt.all(Outside)):
+    if size_bytes := sum(each.size_bytes for each in attempt.all(NcclMemory)):
         yield (
             f"NCCL's buffers take {format_bytes(size_bytes)} outside the allocator. That is an allowance from a few "
             "published readings, and can be off by a factor of two."

@@ -9,10 +9,9 @@ from typing import Any
 from ....core.scratch import Scratch
 from ...ending import print_traceback
 from ...imports import when_imported
-from . import callers
-from .probe import Probe
-from .processes import follow_processes, name_this_process
-from .sources import ambient, files, garbage, generators, hash_order, threads
+from .hash_order import watch_hash_order
+from .probe import Probe, adopt_framework, follow_processes, name_this_process, place_of_failure
+from .sources import watch_sources
 
 
 def start(settings: dict[str, Any], scratch: Scratch) -> None:
@@ -25,12 +24,12 @@ def start(settings: dict[str, Any], scratch: Scratch) -> None:
 def _watch(probe: Probe, name: str | None) -> None:
     # Compiled code runs past a dispatch mode.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    callers.adopt_framework()
+    adopt_framework()
     if name:
         probe.begin(name)
     sys.excepthook = partial(_note_failure, probe)
-    for source in (ambient, files, garbage, generators, hash_order, threads):
-        source.watch(probe)
+    watch_sources(probe)
+    watch_hash_order(probe)
     follow_processes(probe)
     when_imported("torch", partial(_watch_torch, probe))
 
@@ -42,6 +41,6 @@ def _watch_torch(probe: Probe, _torch: ModuleType) -> None:
 
 
 def _note_failure(probe: Probe, kind: type, error: BaseException, trace: TracebackType | None) -> None:
-    file, line = callers.place_of_failure(trace)
+    file, line = place_of_failure(trace)
     probe.note("failure", message=f"{kind.__name__}: {error}", file=file, line=line)
     print_traceback(error)

@@ -1,18 +1,101 @@
-"""One process's part in a run: what it is told, and what it writes for `windtunnel.diagnose.repro.records` to read."""
+"""One process's part in a run: its name, its settings, its log, and the user's line behind each call."""
 
+import atexit
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
+import linecache
 import os
 import pickle
 import posix
+import re
+import sys
+import traceback
 from collections import Counter
 from pathlib import Path
-from typing import Any, Literal
+from types import FrameType, ModuleType, TracebackType
+from typing import Any, Literal, NamedTuple
 
 from ....core.scratch import Scratch
-from .callers import NOWHERE, Caller, Place
+from ...ending import is_outermost_python
+from ...frames import is_ours, is_users, main_module
+from ...imports import when_imported
+from ...patches import Function, wrap
+
+# Which line of the user's led here.
+
+Place = tuple[str | None, int | None]
+NOWHERE: Place = (None, None)
+
+# These only pass a request on, so a call through them counts as the user's own.
+_GO_BETWEENS = ("/random.py", "/secrets.py", "/uuid.py")
+_LAUNCHERS = ("torch", "accelerate", "deepspeed")
+_adopted: list[str] = []
+
+
+class Caller(NamedTuple):
+    place: Place
+    through: Literal["nothing", "library", "import"]
+    """What lies between the user's line and the call."""
+
+
+def adopt_framework() -> None:
+    """Count the package that `-m` or a console script runs as the user's, though it be installed."""
+    module = main_module()
+    if module is None and not is_users(os.path.abspath(sys.argv[0])):
+        imported = re.search(r"^from (\w+)", "".join(linecache.getlines(sys.argv[0])), re.M)
+        module = imported[1] if imported else None
+    if module and (package := module.partition(".")[0]) not in _LAUNCHERS:
+        _adopted.append(f"-packages{os.sep}{package}{os.sep}")
+
+
+@functools.cache
+def is_script(file: str) -> bool:
+    return is_users(file) or (any(folder in file for folder in _adopted) and not is_ours(file))
+
+
+def user_place() -> Place:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_script(file := frame.f_code.co_filename):
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return NOWHERE
+
+
+def caller() -> Caller:
+    through: Literal["nothing", "library", "import"] = "nothing"
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        file = frame.f_code.co_filename
+        if is_script(file):
+            return Caller((file, line), through)
+        if file.startswith("<frozen importlib"):
+            through = "import"
+        elif through == "nothing" and not is_ours(file) and not file.endswith(_GO_BETWEENS):
+            through = "library"
+    return Caller(NOWHERE, "import" if through == "import" else "library")
+
+
+def direct_place(go_betweens: tuple[str, ...] = _GO_BETWEENS) -> Place | None:
+    """The user's line, if it made this call itself. Quicker than `caller` where a library did."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_script(file := frame.f_code.co_filename):
+            return file, frame.f_lineno
+        if not is_ours(file) and not file.endswith(go_betweens):
+            break
+        frame = frame.f_back
+    return None
+
+
+def place_of_failure(trace: TracebackType | None) -> Place:
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(trace)]
+    return next((place for place in reversed(places) if is_script(place[0])), NOWHERE)
+
+
+# One process's part in a run: what it is told, and what it writes for `windtunnel.diagnose.repro.records` to read.
 
 Treatment = Literal["free", "pinned", "spared"]
 """`spared` is one line of a pinned source that is made to differ all the same, to see whether that line matters."""
@@ -100,23 +183,73 @@ class Probe:
     def global_seed(self, what: str) -> int | None:
         """What a global generator starts from. None leaves that to the operating system."""
         is_pinned = self.is_pinned(what)
-        return 0 if is_pinned and self.settings["recipe"] else self._luck(is_pinned=is_pinned)
+        return 0 if is_pinned and self.settings["recipe"] else self._entropy_seed(is_pinned=is_pinned)
 
     def seed_for(self, what: str, caller: Caller, bits: int = 32) -> int | None:
         """The same for a generator that is made or reseeded without a seed."""
-        luck = self._luck(is_pinned=self.meet(what, *caller) == "pinned")
-        return None if luck is None else int.from_bytes(self._draw(luck, caller.place, bits // 8), "little")
+        entropy_seed = self._entropy_seed(is_pinned=self.meet(what, *caller) == "pinned")
+        return (
+            None
+            if entropy_seed is None
+            else int.from_bytes(self._draw(entropy_seed, caller.place, bits // 8), "little")
+        )
 
     def fixed_bytes(self, place: Place, size: int) -> bytes:
         """What a pinned line gets in place of entropy."""
-        return self._draw(self.settings["first_luck"], place, size)
+        return self._draw(self.settings["first_entropy_seed"], place, size)
 
-    def _luck(self, *, is_pinned: bool) -> int | None:
+    def _entropy_seed(self, *, is_pinned: bool) -> int | None:
         """The parent draws each run's entropy, so that it can give the same again. Pinned, it is the first run's."""
-        luck: int = self.settings["first_luck" if is_pinned else "luck"]
-        return luck if is_pinned or (self.name or "").partition("~")[0] == "main" else None
+        entropy_seed: int = self.settings["first_entropy_seed" if is_pinned else "entropy_seed"]
+        return entropy_seed if is_pinned or (self.name or "").partition("~")[0] == "main" else None
 
-    def _draw(self, luck: int, place: Place, size: int) -> bytes:
+    def _draw(self, entropy_seed: int, place: Place, size: int) -> bytes:
         """New at each call and in each process."""
         self._draws[place] += 1
-        return hashlib.shake_128(repr((luck, self.name, place, self._draws[place])).encode()).digest(size)
+        return hashlib.shake_128(repr((entropy_seed, self.name, place, self._draws[place])).encode()).digest(size)
+
+
+# Gives each of the script's processes a name that is the same in every run, and its log an end.
+
+
+def name_this_process() -> str | None:
+    """None for one that multiprocessing started, which learns its name from its parent."""
+    if any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
+        return None
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+    if is_outermost_python():
+        return "main"
+    return f"rank{rank}" if rank.isdigit() else "python"
+
+
+def follow_processes(probe: Probe) -> None:
+    started = itertools.count(1)
+
+    def start(original: Function, process: Any) -> None:
+        # The object reaches the child however that is started: forked, spawned or through a fork server.
+        process._windtunnel = (f"{probe.name}.{next(started)}", probe.has_unordered_loader)
+        original(process)
+
+    def bootstrap(original: Function, process: Any, *args: Any, **options: Any) -> Any:
+        name, probe.has_unordered_loader = getattr(process, "_windtunnel", ("python", False))
+        probe.begin(name)
+        return original(process, *args, **options)
+
+    def fork(original: Function) -> Any:
+        name = direct_place() and f"{probe.name}.{next(started)}"
+        if (pid := original()) == 0 and name:
+            probe.begin(name)
+        return pid
+
+    def exit_at_once(original: Function, status: int) -> None:
+        probe.flush()  # No exit handler will run. This is also how multiprocessing ends what it has forked.
+        original(status)
+
+    def patch(module: ModuleType) -> None:
+        wrap(module, "BaseProcess.start", start)
+        wrap(module, "BaseProcess._bootstrap", bootstrap)
+
+    atexit.register(probe.flush)
+    wrap(os, "fork", fork)
+    wrap(os, "_exit", exit_at_once)
+    when_imported("multiprocessing.process", patch)

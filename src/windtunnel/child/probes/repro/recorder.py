@@ -12,37 +12,31 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ... import events
 from ...frames import is_ours
 from ...patches import Function, wrap
-from .fingerprint import PLAIN, tensors_in
-from .ledger import Inputs, Ledger, Where
-from .modules import ModuleTracker
-from .operators import Operator, describe
+from .fingerprints import PLAIN, FingerprintLog, Inputs, ModuleTracker, Where, tensors_in
+from .operators import Operator, describe, repeat_operator
 from .probe import Probe
-from .repeat import repeat_operator
-from .sources.kernels import Kernels
-from .sources.loaders import watch_loaders
-from .sources.memory import fill_with_garbage
-from .sources.torch_generators import TorchGenerators
 from .steps import Steps
+from .torch_sources import Kernels, TorchGenerators, fill_with_garbage, watch_loaders
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # `from_numpy` on a memory-mapped data set must not read all of it.
-_LARGEST_LIFTED_BYTES = 1 << 28
+_MAX_LIFTED_BYTES = 1 << 28
 # Printing a tensor takes the mode off torch's stack, and torch 2.5 crashes if that was its last reference.
 _entered: list[TorchDispatchMode] = []
 
 
 def watch_torch(probe: Probe) -> None:
     modules = ModuleTracker()
-    ledger = Ledger(probe, modules)
-    recorder = Recorder(probe, ledger)
-    Steps(probe, ledger, modules)
-    watch_loaders(probe, ledger)
+    log = FingerprintLog(probe, modules)
+    recorder = Recorder(probe, log)
+    Steps(probe, log, modules)
+    watch_loaders(probe, log)
     wrap(torch, "compile", partial(_note_compile, probe))
     if not probe.settings["fingerprints"]:
         return
     for name in ("tolist", "numpy", "__repr__"):
-        wrap(torch.Tensor, name, partial(_read, ledger))
-    events.save.before(lambda checkpoint, _: ledger.anchor("read", f"{checkpoint.library}.save", checkpoint.state))
+        wrap(torch.Tensor, name, partial(_read, log))
+    events.save.before(lambda checkpoint, _: log.anchor("read", f"{checkpoint.library}.save", checkpoint.state))
     _entered.append(recorder)
     recorder.__enter__()  # type: ignore[no-untyped-call]
 
@@ -50,10 +44,10 @@ def watch_torch(probe: Probe) -> None:
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, probe: Probe, ledger: Ledger) -> None:
+    def __init__(self, probe: Probe, log: FingerprintLog) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._probe = probe
-        self._ledger = ledger
+        self._log = log
         self._kernels = Kernels(probe)
         self._generators = TorchGenerators(probe)
         self._operators: dict[int, Operator] = {}
@@ -74,25 +68,25 @@ class Recorder(TorchDispatchMode):
             return self._view(operator, args, kwargs)
         if operator.role == "collective":
             result = func(*args, **kwargs)
-            self._ledger.doubt(args)
+            self._log.doubt(args)
             return result
-        where = self._ledger.where()
+        where = self._log.where()
         if operator.role == "resize":
             return self._resize(operator, args, kwargs, where)
         if operator.role == "read":
-            self._ledger.write(_role_of_read(), "item", args[0], self._ledger.gather(args, Inputs(), where), where)
+            self._log.write(_role_of_read(), "item", args[0], self._log.gather(args, Inputs(), where), where)
             return func(*args, **kwargs)
         return self._compute(operator, args, kwargs, where)
 
     def _view(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         result = operator.function(*args, **kwargs)
-        self._ledger.note_node()
+        self._log.note_node()
         # In inference mode `to` and `reshape` arrive whole, and may have made a copy.
         is_whole = torch.is_inference_mode_enabled() and type(result) in PLAIN and not operator.written
-        if is_whole and not result.is_meta and self._ledger.is_known(args[0]) and not self._ledger.is_known(result):
-            where = self._ledger.where()
-            inputs = self._ledger.gather(args, Inputs(), where)
-            self._ledger.write_output("compute", operator.name, result, inputs, where)
+        if is_whole and not result.is_meta and self._log.is_known(args[0]) and not self._log.is_known(result):
+            where = self._log.where()
+            inputs = self._log.gather(args, Inputs(), where)
+            self._log.write_output("compute", operator.name, result, inputs, where)
         return result
 
     def _resize(self, operator: Operator, args: Any, kwargs: dict[str, Any], where: Where) -> Any:
@@ -102,21 +96,21 @@ class Recorder(TorchDispatchMode):
         if result.numel() > held and result.is_contiguous() and not result.is_meta:
             added = result.view(-1)[held:]
             fill_with_garbage(self._probe, added, where[0])
-            self._ledger.write_output("empty", operator.name, added, Inputs(), where)
+            self._log.write_output("empty", operator.name, added, Inputs(), where)
         return result
 
     def _compute(self, operator: Operator, args: Any, kwargs: dict[str, Any], where: Where) -> Any:
         role: str = operator.role
         inputs = Inputs()
         if operator.name == "aten.lift_fresh":
-            if args[0].nbytes > _LARGEST_LIFTED_BYTES:
+            if args[0].nbytes > _MAX_LIFTED_BYTES:
                 return operator.function(*args, **kwargs)
             role = "input"
         else:
-            self._ledger.gather(args[1:] if operator.ignores_first else args, inputs, where)
+            self._log.gather(args[1:] if operator.ignores_first else args, inputs, where)
             if kwargs:
                 read = [value for name, value in kwargs.items() if name not in operator.written]
-                self._ledger.gather(read, inputs, where)
+                self._log.gather(read, inputs, where)
         if self._to_repeat and self._to_repeat[:4] == [operator.name, *where[0], where[2]]:
             repeat_operator(self._probe, operator, args, kwargs, self._to_repeat[4])
         result = self._kernels.run(operator, args, kwargs, where[0])
@@ -129,7 +123,7 @@ class Recorder(TorchDispatchMode):
                 fill_with_garbage(self._probe, tensor, where[0])
             elif role == "random":
                 self._generators.note_draw(operator.argument("generator", args, kwargs), tensor, where[0])
-            self._ledger.write_output(role, operator.name, tensor, inputs, where)
+            self._log.write_output(role, operator.name, tensor, inputs, where)
         return result
 
 
@@ -151,9 +145,9 @@ def _role_of_read() -> str:
     return "peek" if frame is None or frame.f_code.co_filename.startswith(_TORCH) else "read"
 
 
-def _read(ledger: Ledger, original: Function, tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
+def _read(log: FingerprintLog, original: Function, tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
     result = original(tensor, *args, **options)
-    ledger.anchor(_role_of_read(), original.__name__.strip("_"), tensor)
+    log.anchor(_role_of_read(), original.__name__.strip("_"), tensor)
     return result
 
 

@@ -1,0 +1,301 @@
+"""`torch.distributed` for one rank on its own: the store, new groups and collectives of objects."""
+
+import importlib
+import inspect
+import io
+import pickle
+import sys
+from datetime import timedelta
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+
+from ...core.trace.entries import CollectiveKind
+from ...core.trace.notes import Simplification
+from ..gpu.backend import native
+from ..gpu.gpu import VirtualGpu
+from ..patches import Function, provide, replace, wrap
+from .group import Backend, VirtualGroup
+
+# The key-value store through which ranks find each other, with no socket and no other rank.
+
+
+class LocalStore(native._distributed_c10d.Store):  # type: ignore[misc]
+    """It takes `TCPStore`'s arguments."""
+
+    gpu: ClassVar[VirtualGpu]
+    _kept: ClassVar[list["LocalStore"]] = []
+
+    def __init__(self, host_name: str = "localhost", port: int = 0, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.host, self.port = host_name, port
+        self._values: dict[str, bytes] = {}
+        self._kept.append(self)  # C++ holds on to a store without keeping its Python half alive.
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._values[key] = value.encode() if isinstance(value, str) else value
+
+    def get(self, key: str) -> bytes:
+        if key not in self._values:
+            self.gpu.give_up(f"It waits for another rank to put {key!r} in the store, and only one rank runs.")
+        return self._values[key]
+
+    def add(self, key: str, amount: int) -> int:
+        """Every rank adds the same, so that a barrier made by counting opens."""
+        total = int(self._values.get(key, 0)) + amount * self.gpu.rank.world_size
+        self.set(key, str(total))
+        return total
+
+    def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
+        wanted = expected.encode() if isinstance(expected, str) else expected
+        if self._values.get(key, b"") == wanted:
+            self.set(key, desired)
+        return self._values.get(key, wanted)
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        """The others have set theirs."""
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def delete_key(self, key: str) -> bool:
+        return self._values.pop(key, None) is not None
+
+    def num_keys(self) -> int:
+        return len(self._values)
+
+
+# Makes `init_process_group` and `new_group` give virtual groups.
+
+_PLUGIN = "windtunnel"
+# That of torch's default Linux wheels from 2.10 on is 2.27 or later.
+_NCCL_VERSION = (2, 27, 5)
+dist: Any = torch.distributed
+c10d: Any = torch.distributed.distributed_c10d
+
+
+def install(gpu: VirtualGpu) -> None:
+    LocalStore.gpu = gpu
+    _install_objects(gpu)
+    rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
+    for name in ("_create_c10d_store", "FileStore"):
+        replace(rendezvous, name, lambda *args, **kwargs: LocalStore())
+    for name in ("TCPStore", "FileStore"):
+        replace(dist, name, LocalStore)
+    wrap(c10d, "_new_process_group_helper", partial(_new_group, gpu))
+    replace(c10d, "_store_based_barrier", lambda *args, **kwargs: None)
+    replace(c10d, "default_pg_nccl_timeout", timedelta(minutes=10))  # A CPU build has none, and warns.
+    replace_everywhere("split_group", _split_group)
+    replace_everywhere("is_nccl_available", lambda: True)
+    provide(dist, ProcessGroupNCCL=getattr(dist, "ProcessGroupNCCL", Backend))
+    replace(dist, "Logger.set_runtime_stats_and_log", set_runtime_stats_and_log)
+    replace(torch.cuda, "nccl.version", lambda: _NCCL_VERSION)
+
+
+def set_runtime_stats_and_log(logger: Any) -> None:
+    """DDP's own would warn that it cannot time our backend."""
+
+
+def replace_everywhere(name: str, function: Function) -> None:
+    """Under each name by which torch has already imported it, as the device mesh has."""
+    original = getattr(c10d, name)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
+            replace(module, name, function)
+
+
+def _new_group(gpu: VirtualGpu, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """torch keeps its books as for a third party's backend. They are then corrected to the one that was asked for."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    given = call.arguments
+    asked, device, ranks = given["backend"], given.get("device_id"), list(given["global_ranks_in_group"])
+    if not ranks:
+        _check_place(gpu, given["group_rank"], given["group_size"])
+        ranks = list(range(given["group_size"]))
+    backends = _backends_by_device(asked)
+
+    def create(store: Any, *_: Any) -> VirtualGroup:
+        return VirtualGroup(gpu, given["group_name"], ranks, store, backends)
+
+    c10d.Backend.register_backend(_PLUGIN, create, devices=["cpu", "cuda"])
+    given.update(backend=_PLUGIN, device_id=None, backend_options=None)
+    group, store = original(*call.args, **call.kwargs)
+    if isinstance(group, VirtualGroup):
+        group.bound_device_id = device
+        c10d._world.pg_map[group] = asked, store
+        c10d._world.pg_backend_config[group] = ",".join(f"{kind}:{name}" for kind, name in backends.items())
+    return group, store
+
+
+def _backends_by_device(asked: str) -> dict[str, str]:
+    if asked == c10d.Backend.UNDEFINED:
+        return {"cuda": "nccl"}
+    return {kind: str(name) for kind, name in c10d.BackendConfig(asked).get_device_backend_map().items()}
+
+
+def _check_place(gpu: VirtualGpu, rank: int, size: int) -> None:
+    if (rank, size) != (gpu.rank.number, gpu.rank.world_size):
+        gpu.memory.start()  # In a process that the script started for a rank, this refuses with the better reason.
+    if size < 0:
+        gpu.give_up("It takes its ranks from MPI. Start it as torchrun does, with the nccl backend.")
+    if size != gpu.rank.world_size:
+        gpu.give_up(f"It joins a job of {size:,} ranks, and {gpu.rank.world_size:,} are rehearsed. Give --gpus {size}.")
+    if rank != gpu.rank.number:
+        gpu.give_up(f"It joins as rank {rank}, and rank {gpu.rank.number} is rehearsed. Give --rank {rank}.")
+
+
+def _split_group(
+    parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, *_: Any, group_desc: Any = None, **__: Any
+) -> Any:
+    parent = parent_pg or dist.group.WORLD
+    everyone = dist.get_process_group_ranks(parent)
+    mine = next((ranks for ranks in split_ranks if parent.rank() in ranks), None)
+    if mine is None:
+        return None
+    return dist.new_group([everyone[each] for each in mine], timeout, dist.get_backend(parent), group_desc=group_desc)
+
+
+# Collectives of Python objects. torch's own would read their bytes back from the GPU, one rank at a time.
+
+# Past this many bytes in all, the gathered entries are one object instead of copies of it.
+_MAX_COPIED_BYTES = 1 << 20
+
+
+def _install_objects(gpu: VirtualGpu) -> None:
+    for function in (all_gather_object, gather_object, send_object_list):
+        replace_everywhere(function.__name__, function)
+    for receiver in (broadcast_object_list, scatter_object_list, recv_object_list):
+        replace_everywhere(receiver.__name__, partial(receiver, gpu))
+    replace_everywhere("broadcast", partial(_broadcast, c10d.broadcast))
+
+
+def all_gather_object(object_list: list[Any], obj: Any, group: Any = None, **_: Any) -> None:
+    if group := _joined(group):
+        content = _pack(obj)
+        _record(group, "all_gather", len(content) * group.size())
+        _fill(object_list, content, group.size())
+
+
+def gather_object(
+    obj: Any, object_gather_list: Any = None, dst: Any = None, group: Any = None, group_dst: Any = None, **_: Any
+) -> None:
+    if group := _joined(group):
+        root, content = _group_rank(group, dst, group_dst), _pack(obj)
+        c10d._validate_output_list_for_rank(group.rank(), root, object_gather_list)
+        _record(group, "gather", len(content) * group.size())
+        if root == group.rank():
+            _fill(object_gather_list, content, group.size())
+
+
+def broadcast_object_list(
+    gpu: VirtualGpu, object_list: Any, src: Any = None, group: Any = None, device: Any = None, group_src: Any = None,
+    **_: Any,
+) -> None:  # fmt: skip
+    if not (group := _joined(group)):
+        return
+    root = _group_rank(group, src, group_src)
+    if root == group.rank():
+        group.mailbox.send("objects", None, content := _pack(list(object_list)))
+    elif content := group.mailbox.receive("objects", root, None):
+        object_list[:] = pickle.loads(content)
+    else:
+        gpu.note(Simplification("message-not-received"))
+    _record(group, "broadcast", len(content or b""), device)
+
+
+def scatter_object_list(
+    gpu: VirtualGpu, scatter_object_output_list: list[Any], scatter_object_input_list: Any = None, src: Any = None,
+    group: Any = None, group_src: Any = None, **_: Any,
+) -> None:  # fmt: skip
+    if not (group := _joined(group)):
+        return
+    root = _group_rank(group, src, group_src)
+    if root == group.rank():
+        group.mailbox.send("objects", None, content := _pack(scatter_object_input_list))
+    else:
+        content = _await(gpu, group, root, None)
+    _record(group, "scatter", len(content))
+    scatter_object_output_list[0] = pickle.loads(content)[group.rank()]
+
+
+def send_object_list(
+    object_list: list[Any], dst: Any = None, group: Any = None, device: Any = None, group_dst: Any = None, *_: Any,
+    **__: Any,
+) -> None:  # fmt: skip
+    if group := _joined(group):
+        peer, content = _group_rank(group, dst, group_dst), _pack(list(object_list))
+        group.mailbox.send("objects", peer, content)
+        group.send([_buffer(group, len(content), device)], peer).wait()
+
+
+def recv_object_list(
+    gpu: VirtualGpu, object_list: list[Any], src: Any = None, group: Any = None, device: Any = None,
+    group_src: Any = None, *_: Any, **__: Any,
+) -> Any:  # fmt: skip
+    if not (group := _joined(group)):
+        return -1
+    if src is None and group_src is None:
+        gpu.give_up("It takes an object from whichever rank sends first, and a rehearsal cannot tell which that is.")
+    peer = _group_rank(group, src, group_src)
+    content = _await(gpu, group, peer, group.rank())
+    group.recv([_buffer(group, len(content), device)], peer).wait()
+    object_list[:] = pickle.loads(content)
+    return c10d.get_global_rank(group, peer)
+
+
+def _broadcast(original: Function, tensor: Any, src: Any = None, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Here and not in the group, since what DDP broadcasts from C++ is the same on every rank already."""
+    work = original(tensor, src, group, *args, **kwargs)
+    if joined := _joined(group):
+        root = _group_rank(joined, src, args[1] if len(args) > 1 else kwargs.get("group_src"))
+        if root == joined.rank():
+            joined.mailbox.send_numbers(tensor, None)
+        else:
+            joined.mailbox.receive_numbers(tensor, root, None)
+    return work
+
+
+def _await(gpu: VirtualGpu, group: VirtualGroup, sender: int, receiver: int | None) -> bytes:
+    content = group.mailbox.receive("objects", sender, receiver)
+    if content is None:
+        rank = c10d.get_global_rank(group, sender)
+        gpu.give_up(
+            f"It waits for an object that rank {rank} did not send. Try --rank {rank} to see how far that gets."
+        )
+    return content
+
+
+def _joined(group: Any) -> Any:
+    """The group, or None where this rank is not in it."""
+    return None if c10d._rank_not_in_group(group) else group or c10d._get_default_group()
+
+
+def _group_rank(group: VirtualGroup, global_rank: int | None, group_rank: int | None) -> Any:
+    if global_rank is None and group_rank is None:
+        global_rank = 0
+    return c10d._canonicalize_group_rank(group, global_rank, group_rank)
+
+
+def _pack(value: Any) -> bytes:
+    file = io.BytesIO()
+    c10d._pickler(file).dump(value)
+    return file.getvalue()
+
+
+def _fill(objects: list[Any], content: bytes, count: int) -> None:
+    shared = [pickle.loads(content)] if len(content) * count > _MAX_COPIED_BYTES else None
+    for index in range(count):
+        objects[index] = shared[0] if shared else pickle.loads(content)
+
+
+def _buffer(group: VirtualGroup, size_bytes: int, device: Any) -> torch.Tensor:
+    return torch.empty(size_bytes, dtype=torch.uint8, device=device or c10d._get_object_coll_device(group))
+
+
+def _record(group: VirtualGroup, kind: CollectiveKind, size_bytes: int, device: Any = None) -> None:
+    buffer = _buffer(group, size_bytes, device)
+    communicator = group.communicator_for([buffer])
+    communicator.run(kind, size_bytes, [buffer], [], is_async=False)
+    if not buffer.is_cpu:
+        communicator.block_host(f"{kind} of objects")

@@ -1,1 +1,0 @@
-"""The Python face of CUDA: `torch.cuda`, `torch.accelerator` and the methods of tensors and storages."""

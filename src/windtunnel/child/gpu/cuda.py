@@ -1,0 +1,373 @@
+"""The Python face of CUDA: what `torch.cuda`, `torch.accelerator` and `torch.backends` say and do."""
+
+import os
+import struct
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from ...core.trace.notes import Simplification
+from ..imports import when_imported
+from ..patches import Function, decorate, provide, replace, wrap
+from .backend import device_generators, library, native
+from .card import Card, Properties
+from .gpu import VirtualGpu
+from .memory import is_on_device
+from .refusals import check_ordinal
+from .scratch import cublas_workspace_bytes
+
+
+def install(gpu: VirtualGpu) -> None:
+    for part in (_install_device, _install_generators, _install_libraries, _install_memory, _install_unsupported):
+        part(gpu)
+
+
+# What `torch.cuda` and `torch.backends` say of the device.
+# Where torch's Python code rests on a function of `torch._C`, that one is replaced, so that every alias follows.
+
+_DTYPES = [each for each in vars(torch).values() if isinstance(each, torch.dtype)]
+
+
+def _install_device(gpu: VirtualGpu) -> None:
+    cuda: Any = torch.cuda
+    card, driver = gpu.card, _Driver(gpu.rank.gpus_per_node)
+    provide(
+        native,
+        _has_cuda=True,
+        _has_cudnn=True,
+        _broadcast=lambda tensor, devices: [tensor.to(device) for device in devices],
+        _scatter=lambda tensor, devices, sizes, dim, streams: [tensor.to("cuda")],  # `DataParallel` on its one GPU.
+        _gather=lambda tensors, dim, target: torch.cat(tensors, dim).to("cpu" if target == -1 else "cuda"),
+        _cuda_canDeviceAccessPeer=lambda one, other: one != other,
+        _cuda_init=driver.start,
+        _cuda_getDeviceCount=driver.count_devices,
+        _cuda_getDevice=lambda: 0,
+        _cuda_setDevice=_select,
+        _cuda_hasPrimaryContext=lambda index: True,
+        _cuda_getArchFlags=lambda: "sm_{}{}".format(*card.capability),
+        _cuda_ipc_collect=lambda: None,
+        _cuda_sleep=lambda cycles: None,
+        _cuda_set_sync_debug_mode=lambda mode: None,
+        _cuda_get_sync_debug_mode=lambda: 0,
+        _cuda_set_cudnn_benchmark_limit=lambda limit: None,
+        _cuda_get_cudnn_benchmark_limit=lambda: 10,
+        _cuda_isCurrentStreamCapturing=lambda: False,
+        _accelerator_getDeviceCapability=lambda index: {"supported_dtypes": set(_DTYPES)},
+    )
+    replace(native, "_accelerator_getDeviceIndex", lambda: 0)
+    for name in ("setDeviceIndex", "exchangeDevice", "maybeExchangeDevice"):
+        replace(native, f"_accelerator_{name}", _select)
+    runtime = SimpleNamespace(
+        cudaMemGetInfo=lambda index: gpu.memory_info(),
+        cudaProfilerStart=lambda: 0,
+        cudaProfilerStop=lambda: 0,
+        cudaHostRegister=lambda *_: 0,
+        cudaHostUnregister=lambda *_: 0,
+        cudaGetErrorString=lambda error: "unknown error" if error else "no error",
+        cudaError=SimpleNamespace(success=0),
+    )
+    replace(cuda, "_cudart", runtime)
+    cuda._queued_calls.clear()  # They check the wheel's compiled architectures against the card.
+    replace(cuda, "_device_count_nvml", lambda: -1)  # Which would count this machine's own cards.
+    replace(cuda, "_exchange_device", _select)
+    replace(cuda, "_maybe_exchange_device", lambda index: _select(index))  # Dynamo tells the two apart by identity.
+    replace(cuda, "_CudaDeviceProperties", Properties)  # Dynamo takes an instance of this for a constant.
+    provide(cuda, _get_device_properties=lambda index: Properties(card))
+    replace(cuda, "graphs._cuda_isCurrentStreamCapturing", lambda: False)
+    replace(cuda, "nvtx._nvtx", _Nvtx())
+    for name in ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"):
+        replace(cuda, name, lambda device=None: 0)
+    replace(cuda, "device_memory_used", lambda device=None: card.read("capacity_bytes") - gpu.memory_info()[0])
+    for owner in (cuda, cuda.memory):
+        replace(owner, "list_gpu_processes", lambda device=None: "GPU:0")
+    wrap(torch.autograd.profiler, "profile.__init__", _profile_the_host)
+    # A made-up probability sums to nothing in particular, and a real run's would pass.
+    torch.distributions.Distribution.set_default_validate_args(False)
+    _install_fork_check()
+    _install_versions(card)
+
+
+def _profile_the_host(original: Function, /, *args: Any, **options: Any) -> None:
+    """The profiler would ask the backend to time each operator, and print a stack trace for each refusal."""
+    options.pop("use_cuda", None)
+    original(*args, **options | {"use_device": None, "use_cpu": True})
+
+
+class _Driver:
+    def __init__(self, present: int) -> None:
+        self._present = present
+        self._has_seen_a_card = False
+
+    def count_devices(self) -> int:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is not None and visible.strip() in ("", "-1"):
+            return 0
+        self._has_seen_a_card = True
+        return self._present if visible is None else min(len(visible.split(",")), self._present)
+
+    def start(self) -> None:
+        """The real driver reads the variable only once, so hiding the cards later does nothing."""
+        if not (self._has_seen_a_card or self.count_devices()):
+            raise RuntimeError("No CUDA GPUs are available")
+
+
+def _select(index: int) -> int:
+    if index > 0:
+        check_ordinal(torch.device("cuda", index))
+    return 0
+
+
+def _install_fork_check() -> None:
+    """CUDA cannot be used in a process that was forked after it started."""
+
+    def after_fork() -> None:
+        was_started = torch.cuda._initialized
+        replace(torch.cuda, "_is_in_bad_fork", lambda: was_started)
+
+    replace(torch.cuda, "_is_in_bad_fork", lambda: False)
+    os.register_at_fork(after_in_child=after_fork)
+
+
+def _install_versions(card: Card) -> None:
+    major, minor, patch = card.cudnn
+    replace(torch.version, "cuda", card.read("cuda_version"))
+    replace(torch.version, "hip", None)
+    replace(torch.backends.cudnn, "m._init", lambda: True)
+    replace(torch.backends.cudnn, "m.version", lambda: major * 10000 + minor * 100 + patch)
+    provide(type(torch.backends.cudnn), benchmark_limit=10)
+
+
+class _Nvtx:
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args: 0
+
+
+# Random generators of the device. Each is a CPU generator underneath, which draws the few values that are kept.
+
+_STATE = struct.Struct("<QQ")
+_Native: Any = native.Generator
+
+
+def _install_generators(gpu: VirtualGpu) -> None:
+    replace(torch, "Generator", Generator)
+    replace(torch.cuda, "default_generators", (Generator("cuda"),))
+    provide(native, _accelerator_getDefaultGenerator=lambda index: torch.cuda.default_generators[0])
+
+
+class _AnyGenerator(type(_Native)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _Native)
+
+
+class Generator(_Native, metaclass=_AnyGenerator):  # type: ignore[misc]
+    """Stands in for `torch.Generator`, since a backend in Python cannot give torch a generator of its own."""
+
+    __module__ = "torch"  # A pickle then names `torch.Generator`, as on a real GPU.
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return super().__new__(cls) if torch.device(device).type == "cuda" else _Native(device)
+
+    def __init__(self, device: Any = "cpu") -> None:
+        self._offset = 0
+        device_generators[self._cdata] = self
+
+    def __reduce__(self) -> Any:
+        return Generator, ("cuda",), (self.initial_seed(), self._offset, None)
+
+    def __setstate__(self, state: Any) -> None:
+        seed, self._offset, _ = state
+        self.manual_seed(seed)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", 0)
+
+    def get_state(self) -> torch.Tensor:
+        """A seed and an offset, as on CUDA, so that the state in a real checkpoint loads."""
+        return torch.tensor(list(_STATE.pack(self.initial_seed(), self._offset)), dtype=torch.uint8, device="cpu")
+
+    def set_state(self, new_state: torch.Tensor) -> "Generator":
+        if new_state.dtype is not torch.uint8 or not new_state.is_cpu:
+            raise TypeError("RNG state must be a torch.ByteTensor")
+        seed, self._offset = _STATE.unpack(bytes(new_state[-_STATE.size :].tolist()).ljust(_STATE.size, b"\0"))
+        self.manual_seed(seed)
+        return self
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> "Generator":
+        self._offset = offset
+        return self
+
+    def clone_state(self) -> "Generator":
+        return Generator("cuda").set_state(self.get_state())
+
+    graphsafe_get_state = clone_state
+
+    def graphsafe_set_state(self, state: "Generator") -> "Generator":
+        return self.set_state(state.get_state())
+
+
+# The settings of cuBLAS, cuSOLVER and cuFFT under `torch.backends.cuda`, which would ask for the real libraries.
+
+# The defaults of torch's `CublasHandlePool.cpp` and `CuFFTPlanCache.h`.
+_CUBLAS_LT_WORKSPACE_BYTES, _MAX_FFT_PLANS = 1 << 20, 4096
+
+
+def _install_libraries(gpu: VirtualGpu) -> None:
+    def set_workspace(size_bytes: int) -> None:
+        gpu.workspace_bytes = size_bytes
+
+    _keep("_get_linalg_preferred_backend", "_set_linalg_preferred_backend", native._LinalgBackend.Default)
+    _keep("_get_blas_preferred_backend", "_set_blas_preferred_backend", native._BlasBackend.Cublas)
+    _keep("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", _CUBLAS_LT_WORKSPACE_BYTES)
+    provide(
+        native,
+        _cuda_getCublasWorkspaceSize=lambda: cublas_workspace_bytes(gpu.card, gpu.workspace_bytes),
+        _cuda_setCublasWorkspaceSize=set_workspace,
+    )
+    provide(torch.backends.cuda.cuFFTPlanCache, size=0, max_size=_MAX_FFT_PLANS, clear=lambda self: None)
+
+
+def _keep(getter: str, setter: str, default: Any) -> None:
+    """A setting that can be read back, and changes nothing that is rehearsed."""
+    kept = [default]
+    provide(native, **{getter: lambda: kept[-1], setter: kept.append})
+
+
+# `torch.cuda`'s memory statistics and controls, answered by the live allocator.
+
+
+def _install_memory(gpu: VirtualGpu) -> None:
+    memory = gpu.memory
+
+    def reset_peaks(device: int) -> None:
+        memory.update_peaks()
+        memory.allocator.reset_peaks()
+
+    def clear_workspaces() -> None:
+        while gpu.workspaces:
+            memory.release(gpu.workspaces.popitem()[1])
+
+    def set_caching(is_on: bool) -> None:
+        if not is_on:
+            gpu.give_up("It switches off torch's caching allocator, and only that allocator is modelled.")
+
+    def snapshot(*_: Any) -> dict[str, Any]:
+        return {"segments": memory.allocator.segments(), "device_traces": [[]]}
+
+    for prefix, names in _SHARED_NAMES.items():
+        functions = (
+            lambda device: memory.allocator.stats(),
+            reset_peaks,
+            lambda device: memory.allocator.reset_accumulated(),
+            lambda: memory.empty_cache(gpu.tracker.here()),
+        )
+        provide(native, **{prefix + name: function for name, function in zip(names, functions, strict=True)})
+    provide(
+        native,
+        _accelerator_isAllocatorInitialized=torch.cuda.is_initialized,
+        _accelerator_getMemoryInfo=lambda device: gpu.memory_info(),
+        _accelerator_setAllocatorSettings=memory.configure,
+        _accelerator_emptyHostCache=lambda: None,
+        _cuda_setMemoryFraction=lambda fraction, device: memory.set_fraction(fraction),
+        _cuda_getMemoryFraction=lambda device: memory.allocator.settings.per_process_memory_fraction,
+        _cuda_getAllocatorBackend=lambda: "native",
+        _cuda_clearCublasWorkspaces=clear_workspaces,
+        _cuda_memorySnapshot=snapshot,
+        _cuda_hostMemoryStats=dict,
+        _cuda_cudaCachingAllocator_is_enabled=lambda: True,
+        _cuda_cudaCachingAllocator_enable=set_caching,
+        _cuda_cudaCachingAllocator_raw_alloc=lambda size_bytes, stream: memory.reserve(size_bytes, gpu.tracker.here()),
+        _cuda_cudaCachingAllocator_raw_delete=memory.release,
+        _cuda_getMemoryMetadata=lambda: "",
+    )
+    provide(native, **dict.fromkeys(_IGNORED, lambda *args: None))
+
+
+_SHARED_NAMES = {
+    "_cuda_": ("memoryStats", "resetPeakMemoryStats", "resetAccumulatedMemoryStats", "emptyCache"),
+    "_accelerator_": ("getDeviceStats", "resetPeakStats", "resetAccumulatedStats", "emptyCache"),
+}
+_IGNORED = (
+    "_cuda_attach_out_of_memory_observer",
+    "_cuda_record_memory_history",
+    "_cuda_record_memory_history_legacy",
+    "_cuda_resetAccumulatedHostMemoryStats",
+    "_cuda_resetPeakHostMemoryStats",
+    "_cuda_setMemoryMetadata",
+    "_cuda_annotateMemory",
+    "_host_emptyCache",
+)
+
+
+# What the virtual GPU cannot do. Each either ends the rehearsal with its reason, or is replaced and reported.
+
+_GRAPHS = "CUDA graphs keep memory in a pool of their own, which is not modelled."
+_POINTER = "It hands a GPU tensor's memory to another library, and a rehearsal has no such memory."
+# Under `torch`.
+_REFUSED = {
+    _GRAPHS: ("cuda.CUDAGraph.__new__", "cuda.graphs._graph_pool_handle", "accelerator.Graph.__new__"),
+    "A memory pool of the script's own is not modelled.": ("cuda.MemPool.__new__",),
+    "An allocator of the script's own is not modelled.": (
+        "cuda.CUDAPluggableAllocator.__init__", "cuda.change_current_allocator", "cuda.memory.change_current_allocator",
+    ),
+    "It takes a handle of cuBLAS or cuSOLVER to call that library itself, which needs a real card.": (
+        "cuda.current_blas_handle", "cuda.current_solver_handle",
+    ),
+    "A green context has only some of the card's multiprocessors, which is not modelled.": (
+        "cuda.GreenContext.__new__", "cuda.GreenContext.create",
+    ),
+    "GPUDirect Storage moves a GPU tensor's bytes, and a rehearsal has none.": (
+        "cuda.gds.GdsFile.__init__", "cuda.gds.gds_register_buffer", "cuda.gds.gds_deregister_buffer",
+    ),
+    "It drives several GPUs from one process through torch.cuda.nccl, and a rehearsal follows one GPU.": tuple(
+        f"cuda.nccl.{name}" for name in ("all_reduce", "all_gather", "broadcast", "reduce", "reduce_scatter")
+    ),
+    "It compiles a kernel with the jiterator, which needs a real card.": ("cuda.jiterator._JittedFunction.__call__",),
+}  # fmt: skip
+
+
+def _install_unsupported(gpu: VirtualGpu) -> None:
+    for reason, paths in _REFUSED.items():
+        for path in paths:
+            replace(torch, path, _refusal(gpu, reason), required=False)
+    for key, kind in (("NestedTensorPrivateUse1", "Nested"), ("QuantizedPrivateUse1", "Quantized")):
+        library("_").fallback(_refusal(gpu, f"{kind} tensors on the GPU cannot be rehearsed."), key)
+    when_imported("transformers.integrations.hub_kernels", lambda _: gpu.note(Simplification("hub-kernels-off")))
+    _refuse_tuning(gpu)
+    _guard_pointers(gpu)
+
+
+def _refusal(gpu: VirtualGpu, reason: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        gpu.give_up(reason)
+
+    return refuse
+
+
+def _refuse_tuning(gpu: VirtualGpu) -> None:
+    """TunableOp is off, and may be asked about or switched off."""
+    refuse = _refusal(gpu, "TunableOp times kernels on the card. Rehearse without torch.cuda.tunable.")
+    for name in torch.cuda.tunable.__all__:
+        if name.endswith("is_enabled"):
+            replace(torch.cuda.tunable, name, lambda: False)
+        else:
+            is_switch = name.endswith("enable")
+            replace(torch.cuda.tunable, name, (lambda val=True: refuse() if val else None) if is_switch else refuse)
+
+
+def _guard_pointers(gpu: VirtualGpu) -> None:
+    def guarded(export: Any) -> Any:
+        def export_host_tensor(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if is_on_device(tensor):
+                gpu.give_up(_POINTER)
+            return export(tensor, *args, **kwargs)
+
+        return export_host_tensor
+
+    decorate(torch.Tensor, "__dlpack__", guarded)
+    for owner in (torch, torch.utils.dlpack):
+        decorate(owner, "to_dlpack", guarded)

@@ -1,1 +1,0 @@
-"""Watches what the script would need of a real machine: its memory, shared memory and disk."""

@@ -1,1 +1,0 @@
-"""What `seeds` puts beside a real run: it seeds the generators, and notes what could spoil the study."""
