@@ -15,6 +15,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _CONSOLE_SCRIPTS = sysconfig.get_path("scripts") + os.sep
 # Python takes `__file__` away once the script has returned.
 _SCRIPT = os.path.abspath(sys.argv[0])
+# Python has imported it through a link in the scratch folder.
+_ENTRY = getattr(sys.modules.get("sitecustomize"), "__file__", None)
 _MODULE_PLUMBING = os.path.join("torch", "nn", "modules", "module.py")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -26,7 +28,7 @@ def is_ours(file: str) -> bool:
 @functools.cache
 def is_users(file: str) -> bool:
     """Whether the file is the user's own: not ours, not installed, not Python's and not generated."""
-    if is_ours(file) or file.startswith(("<", _STANDARD_LIBRARY, _CONSOLE_SCRIPTS)):
+    if is_ours(file) or file == _ENTRY or file.startswith(("<", _STANDARD_LIBRARY, _CONSOLE_SCRIPTS)):
         return False
     return _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
 
