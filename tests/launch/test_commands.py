@@ -53,6 +53,7 @@ STARTS = {
     "shell": ("run.sh", {"run_sh": "set -eu\nexport PYTHONPATH=.\nBATCH=64 python -I train.py | cat"}),
     "plain sh": ("sh run.sh", {"run_sh": "BATCH=64 PYTHONPATH=. python3 train.py"}),
     "make": ("make train BATCH=64", {"Makefile": "train:\n\tPYTHONPATH=. python train.py\n"}),
+    "background": ("run.sh", {"run_sh": "sleep 100 &\nBATCH=64 nohup python train.py > log 2>&1 &"}),
     "quoted": ("'BATCH=64 python train.py && echo done'", {}),
     "subprocess": (
         "outer.py",
@@ -156,10 +157,11 @@ def test_a_later_process_that_does_not_fit_decides(run):
 
 
 def test_other_processes_are_named_and_no_budget_is_said_to_be_met(run):
-    line = "BATCH=64 python train.py; python train.py; python -c \"open('model.pt')\""
+    line = "python -c 'import torch; torch.ones(1).cuda()'; "
+    line += "BATCH=64 python train.py; python train.py; python -c \"open('model.pt')\""
     outcome = run(f"--total-steps 10 --budget 100 {shlex.quote(line)}")
     assert outcome.status == 3 and outcome.json["memory"]["peak_allocated_bytes"] // MiB == 64
-    assert "train.py" in codes(outcome)["other-processes"]["message"]
+    assert "in `train.py` (2.00 MiB reserved)." in codes(outcome)["other-processes"]["message"]
     assert "model.pt" in codes(outcome)["rest-not-rehearsed"]["message"]
 
 

@@ -11,9 +11,10 @@ import typer
 
 from windtunnel.cli.app import program_for, read_command_line
 from windtunnel.core.errors import InputError, NoVerdictError
+from windtunnel.core.paths import place
 from windtunnel.core.results.common import Status
 from windtunnel.render.json import error_as_json
-from windtunnel.render.terminal import place, print_error, writing_to
+from windtunnel.render.terminal import print_error, writing_to
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

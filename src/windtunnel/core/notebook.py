@@ -32,7 +32,7 @@ def read_cells(path: str) -> list[Cell]:
     return cells
 
 
-def describe_line(path: str, line: int) -> str:
-    """Such as "cell 3:2", where only code cells are counted."""
+def cell_and_line(path: str, line: int) -> tuple[int, int]:
+    """Both from 1, where only code cells are counted."""
     starts = [cell.first_line for cell in read_cells(path) if cell.first_line <= line] or [1]
-    return f"cell {len(starts)}:{line - starts[-1] + 1}"
+    return len(starts), line - starts[-1] + 1

@@ -1,9 +1,22 @@
-"""Whose code a source file holds, by its path alone. A path may be of another machine, as those in a log are."""
+"""Source files: whose code a path holds, and how a line is named. A path may be of another machine, as in a log."""
 
+import os
 import re
+
+from .notebook import cell_and_line
 
 _INSTALLED = re.compile(r"(?:^|[/\\])(?:site|dist)-packages[/\\]", re.IGNORECASE)
 _STANDARD_LIBRARY = re.compile(r"[/\\]lib(?:64)?[/\\]python[0-9]|^<frozen ", re.IGNORECASE)
+
+
+def place(file: str | None, line: int | None, *, is_brief: bool = False) -> str:
+    """`file:line`, relative to the working folder where the file lies under it. If brief, with no folder at all."""
+    if file is None:
+        return ""
+    shown = os.path.basename(file) if is_brief else file.removeprefix(os.getcwd() + os.sep)
+    if line is not None and file.lower().endswith(".ipynb") and os.path.exists(file):
+        return "{}, cell {}:{}".format(shown, *cell_and_line(file, line))
+    return shown if line is None else f"{shown}:{line}"
 
 
 def is_installed(file: str) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 
+from windtunnel.core.paths import place
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.trace.entries import Alloc, End
 from windtunnel.core.trace.shared import Frame, users_line
@@ -30,7 +31,9 @@ def find_failure(attempt: Attempt, setup: Setup) -> Exception | None:
     end = attempt.end
     if beside := next((each for each in attempt.others if each.is_beside), None):
         return _at(beside.stack, _SHARED_GPU)
-    if attempt.child.ending == "escaped" or (end is None and (attempt.trace or attempt.child.ending != "exited")):
+    if attempt.child.ending == "escaped" or (
+        end is None and (attempt.trace or attempt.child.ending not in ("exited", "stopped"))
+    ):
         return explain_cut_short(attempt)
     if end is None:
         return _explain_no_trace(attempt, setup)
@@ -85,7 +88,7 @@ def _describe_script_error(attempt: Attempt, end: End, world: World) -> str:
         return f"{message}\nIf a real run may write there, the guard refused it. Give --allow-write PATH."
     if guesses := notable_guesses(attempt):
         last = guesses[-1]
-        return f"{message}\nA guessed value may be the cause: {last.file}:{last.line}. {last.message}"
+        return f"{message}\nA guessed value may be the cause: {place(last.file, last.line)}. {last.message}"
     return message
 
 

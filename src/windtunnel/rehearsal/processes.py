@@ -11,7 +11,7 @@ from windtunnel.core.trace.entries import Alloc, End, Entry, Fact, Process
 from windtunnel.core.trace.file import read_trace
 from windtunnel.core.trace.notes import SkippingAhead
 from windtunnel.core.trace.shared import Frame
-from windtunnel.core.trace.steps import find_steps
+from windtunnel.core.trace.steps import Steps, find_steps
 
 _ENDS_EVERYTHING = ("bad-input", "unsupported-torch", "our-fault")
 _STOPPED_BY_US = ("steady", "steps", "growth", "budget")
@@ -49,6 +49,10 @@ class _Recorded:
         return next((entry for entry in reversed(self.entries) if type(entry) is End), End("failed"))
 
     @cached_property
+    def steps(self) -> Steps:
+        return find_steps(self.entries)
+
+    @cached_property
     def was_cut(self) -> bool:
         """Whether we kept it from its true end, so that what it would have left behind may be missing."""
         return self.end.reason in _STOPPED_BY_US or any(type(entry) is SkippingAhead for entry in self.entries)
@@ -69,11 +73,7 @@ def read_processes(folder: Path) -> tuple[list[Entry], tuple[OtherProcess, ...]]
     if not recorded:
         return [], ()
     chosen = _choose(recorded)
-    others = [
-        _describe(each, chosen)
-        for each in recorded
-        if each is not chosen and (each.first_alloc or (each.has_failed and each.process.started > chosen.closed))
-    ]
+    others = [_describe(each, chosen) for each in recorded if each is not chosen and _matters(each, chosen)]
     return [chosen.entries[0], *_read_facts(folder / "facts"), *chosen.entries[1:]], tuple(others)
 
 
@@ -94,22 +94,34 @@ def _choose(recorded: list[_Recorded]) -> _Recorded:
     if full := next((each for each in on_gpu if each.filled_the_card), None):
         return full
     first_cut = min((each.closed for each in on_gpu if each.was_cut), default=float("inf"))
-    trainers = [each for each in on_gpu if len(on_gpu) == 1 or find_steps(each.entries).kind == "optimizer"]
+    trainers = [each for each in on_gpu if len(on_gpu) == 1 or each.steps.kind == "optimizer"]
     best = max(trainers or on_gpu, key=lambda each: each.end.peak_reserved_bytes)
     # A check of the GPU may come first, and the training then fail before it has allocated anything.
-    candidates = on_gpu if trainers and find_steps(best.entries).ends else recorded
+    candidates = on_gpu if trainers and best.steps.ends else recorded
     failed = [each for each in candidates if each.has_failed and each.process.started < first_cut]
     return max(failed, key=lambda each: each.process.started) if failed else best
 
 
+def _matters(other: _Recorded, chosen: _Recorded) -> bool:
+    """A mere check that there is a GPU does not."""
+    if other.has_failed and other.process.started > chosen.closed:
+        return True
+    needs_more = other.end.peak_reserved_bytes > chosen.end.peak_reserved_bytes
+    return bool(other.first_alloc) and (needs_more or bool(other.steps.ends) or _is_beside(other, chosen))
+
+
+def _is_beside(one: _Recorded, other: _Recorded) -> bool:
+    overlaps = one.process.opened < other.closed and other.process.opened < one.closed
+    return bool(one.first_alloc and other.first_alloc) and overlaps and one.process.device == other.process.device
+
+
 def _describe(other: _Recorded, chosen: _Recorded) -> OtherProcess:
     first, (program, *arguments) = other.first_alloc, other.process.command
-    overlaps = other.process.opened < chosen.closed and chosen.process.opened < other.closed
     return OtherProcess(
         name=shlex.join([os.path.basename(program), *arguments[:1]]),
         peak_reserved_bytes=other.end.peak_reserved_bytes,
         failure=other.end.message.partition("\n")[0] if other.has_failed else None,
-        is_beside=bool(first and chosen.first_alloc) and overlaps and other.process.device == chosen.process.device,
+        is_beside=_is_beside(other, chosen),
         stack=first.context.stack if first else other.end.stack,
     )
 

@@ -6,11 +6,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.paths import place
 from windtunnel.core.results.advice import Arithmetic, AttentionCall, Figures, TensorCores, Tried
 from windtunnel.core.results.run import RunReport
 from windtunnel.core.units.money import format_money
 from windtunnel.core.units.numbers import format_bytes, format_seconds
-from windtunnel.render.terminal import figures_table, place, plain, print_findings
+from windtunnel.render.terminal import figures_table, plain, print_findings
 
 _TOP_CALLS = 3
 _REASONS = {

@@ -1,7 +1,7 @@
 """The guard's part of a report."""
 
+from windtunnel.core.paths import place
 from windtunnel.core.results.guard import GuardReport
-from windtunnel.render.terminal import place
 
 _NAMED = 3
 

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from windtunnel.core.paths import import_path
+from windtunnel.core.paths import import_path, place
 from windtunnel.core.results.oom import (
     BatchForecast,
     CallSite,
@@ -20,7 +20,7 @@ from windtunnel.core.results.oom import (
     SnapshotSummary,
 )
 from windtunnel.core.units.numbers import format_bytes
-from windtunnel.render.terminal import place, plain, print_commands, print_table, print_with_commands
+from windtunnel.render.terminal import plain, print_commands, print_table, print_with_commands
 
 _HOLDER_ROWS = 10
 _GROWTH_ROWS = 5

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.paths import place
 from windtunnel.core.results.repro import Cause, Comparison, Divergence, Recipe, ReproReport, SeedSpread
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.render.guard import describe_guard
-from windtunnel.render.terminal import place, plain, print_findings
+from windtunnel.render.terminal import plain, print_findings
 
 Row = tuple[str, Text]
 

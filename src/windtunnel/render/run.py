@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.paths import place
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.run import (
@@ -31,7 +32,6 @@ from windtunnel.render.guard import describe_guard
 from windtunnel.render.terminal import (
     figures_table,
     labelled,
-    place,
     plain,
     print_findings,
     rough_time,

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.paths import place
 from windtunnel.core.results.seeds import PairedComparison, SeedRun, SeedsReport, Spread
-from windtunnel.render.terminal import make_console, place, plain, print_findings
+from windtunnel.render.terminal import make_console, plain, print_findings
 
 _SEEDING = {
     "placeholder": "passed through {seed}",

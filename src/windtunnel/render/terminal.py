@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from windtunnel.core.errors import InputError
-from windtunnel.core.notebook import describe_line
+from windtunnel.core.paths import place
 from windtunnel.core.results.common import Finding, Gain
 from windtunnel.core.results.fix import Fix
 from windtunnel.core.units.money import format_money
@@ -124,16 +124,6 @@ def print_error(message: str) -> None:
 def plain(text: str, style: str = "") -> Text:
     """Text from outside, with control characters shown instead of obeyed."""
     return Text(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text), style=style)
-
-
-def place(file: str | None, line: int | None) -> str:
-    """`file:line`, relative to the working directory where the file lies under it."""
-    if file is None:
-        return ""
-    shown = file.removeprefix(os.getcwd() + os.sep)
-    if line is not None and file.lower().endswith(".ipynb"):
-        return f"{shown}, {describe_line(file, line)}"
-    return shown if line is None else f"{shown}:{line}"
 
 
 def labelled(rows: Iterable[tuple[str, str | Text]]) -> Table:

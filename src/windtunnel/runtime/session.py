@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import shlex
 import signal
@@ -100,7 +101,8 @@ def run_child(
             if output == "none"
             else output
         )
-        launch = Launch(words, variables, lends_input(output), sink, sandbox=box.config)
+        linger = 0 if job.is_python else math.inf  # For `nohup python train.py &`.
+        launch = Launch(words, variables, lends_input(output), sink, sandbox=box.config, linger_seconds=linger)
         supervisor = stack.enter_context(supervise(launch, folder))
         watch = Watch(supervisor, scratch, meter, is_shown=output in ("stdout", "stderr"))
         try:

@@ -11,6 +11,7 @@ from typing import Literal
 
 import psutil
 
+from windtunnel.core.paths import place
 from windtunnel.core.scratch import Scratch
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.runtime.host_memory import MemoryMeter
@@ -19,7 +20,7 @@ from windtunnel.runtime.streams import say
 from windtunnel.runtime.supervisor import Supervisor, signal_all
 
 Cut = Literal["time-limit", "memory-limit", "interrupted", "stopped", "left-waiting", "rest-skipped", "escaped"]
-"""Why we ended a command. It is `stopped` at the wish of one of its processes. Once there is a result, what follows is
+"""Why we ended a command. It is `stopped` when nothing more is wanted of it. Once there is a result, what follows is
 `left-waiting` or the `rest-skipped`. It has `escaped` where a Python that we are not in has loaded torch."""
 
 MAX_GPU_PROCESSES = 8
@@ -87,6 +88,8 @@ class Watch:
         has_result = finished > 0 and self._training_pid() is None
         if not has_result:
             self._last_on_gpu = seconds
+        if has_result and self._supervisor.has_command_ended and not any(map(_may_yet_train, self._processes)):
+            return "stopped"
         if finished >= MAX_GPU_PROCESSES or seconds - self._last_on_gpu > MAX_SECONDS_BETWEEN_GPU_PROCESSES:
             return "rest-skipped"
         if seconds >= self._escape_due:
@@ -100,6 +103,8 @@ class Watch:
         # A hung script is told from a slow one by the processor time that it uses.
         before, self._used_seconds = self._used_seconds, sum(map(_processor_seconds, self._processes))
         is_idle = abs(self._used_seconds - before) < _IDLE_SHARE_OF_A_CORE * _LOOK_SECONDS
+        if is_idle and self._supervisor.has_command_ended and self._training_pid() is None:
+            return "stopped"
         if is_idle and has_result:
             return "left-waiting"
         # Only an idle script is asked where it is: faulthandler can crash on a stack that changes as it reads.
@@ -117,9 +122,8 @@ class Watch:
         with contextlib.suppress(OSError, psutil.Error):
             held = Path(f"/proc/{process.pid}/fd").iterdir()
             if self._scratch.stack not in map(os.readlink, held):
-                has_torch = b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
                 is_ours = self._scratch.site in process.environ().get("PYTHONPATH", "")
-                if has_torch and not is_ours and "torch_shm_manager" not in process.name():
+                if _has_torch(process) and not is_ours and "torch_shm_manager" not in process.name():
                     return process.cmdline()
         return None
 
@@ -164,6 +168,17 @@ class Watch:
         return stack
 
 
+def _may_yet_train(process: psutil.Process) -> bool:
+    """Of what a shell has left in the background, such as TensorBoard or a second training."""
+    return _is_own_python(process) and _has_torch(process)
+
+
+def _has_torch(process: psutil.Process) -> bool:
+    with contextlib.suppress(OSError):
+        return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
+    return False
+
+
 def _by_age(processes: Sequence[psutil.Process]) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
         return sorted(processes, key=psutil.Process.create_time)
@@ -183,7 +198,7 @@ def _describe(stack: Stack) -> str:
         return ""
     file, line = users_place(stack)
     inner_file, inner_line, function = stack[0]
-    where = f" at {file.removeprefix(os.getcwd() + os.sep)}:{line}" if file else ""
+    where = f" at {place(file, line)}" if file else ""
     if (inner_file, inner_line) == (file, line):
         return where
     inner = f" in {function} of {os.path.basename(inner_file)}"

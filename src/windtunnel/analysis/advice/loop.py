@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import PurePath
 from typing import NamedTuple
 
 from windtunnel.analysis.advice.subject import Subject
+from windtunnel.core.paths import place
 from windtunnel.core.results.fix import Fix, TrainerArguments
 from windtunnel.core.trace.entries import Batch
 from windtunnel.core.trace.notes import LoaderStarted, TrainerStarted
@@ -55,4 +55,4 @@ def find_loader(job: Subject) -> LoaderStarted | None:
 def at_line(stack: Frame | None) -> str:
     """For a comment in a fix that belongs elsewhere than at its finding's line."""
     file, line = users_line(stack)
-    return f" ({PurePath(file).name}:{line})" if file else ""
+    return f" ({place(file, line, is_brief=True)})" if file else ""

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import PurePath
 from typing import TypedDict
 
 from windtunnel.analysis.advice.subject import Subject
-from windtunnel.core.paths import package_of
+from windtunnel.core.paths import package_of, place
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.shared import Context, Frame, users_line
 
@@ -76,6 +75,6 @@ def owner(context: Context) -> str | None:
 def also_at(contexts: Iterable[Context], shown: Place) -> str:
     """A sentence on the other lines that share the cause, or nothing."""
     lines = dict.fromkeys(context.source() for context in contexts)
-    others = [f"{PurePath(file).name}:{line}" for file, line in lines if file and Place(file=file, line=line) != shown]
+    others = [place(file, line, is_brief=True) for file, line in lines if file and Place(file=file, line=line) != shown]
     more = f" and {len(others) - _MAX_LISTED} more" if len(others) > _MAX_LISTED else ""
     return f" Also at {', '.join(others[:_MAX_LISTED])}{more}." if others else ""

@@ -4,11 +4,11 @@ Only results count: losses, weights, and what the script reads from its model. S
 reads, or a timing that is only logged, differs without being a difference.
 """
 
-import os
 import sys
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, cast
 
+from windtunnel.core.paths import place
 from windtunnel.core.results.repro import Divergence
 from windtunnel.diagnose.repro.align import align
 from windtunnel.diagnose.repro.records import LEARNED, PARTIAL, Record, Run, Site
@@ -174,7 +174,7 @@ def summarise(parting: Parting | None) -> str:
     if parting is None:
         return "The runs agree."
     site = parting.site
-    where = f", at {os.path.basename(site.file)}:{site.line}" if site and site.file else ""
+    where = f", at {place(site.file, site.line, is_brief=True)}" if site and site.file else ""
     return f"{'What is read differs' if parting.reaches == 'read' else 'The runs part'}{where}."
 
 

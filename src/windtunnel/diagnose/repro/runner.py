@@ -25,7 +25,7 @@ from windtunnel.runtime.stack import users_place
 
 CUBLAS_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 _FIRST_TORCH_WITHOUT_WORKSPACE_CHECK = (2, 10)
-_GOOD_ENDINGS = ("exited", "left-waiting", "rest-skipped")
+_GOOD_ENDINGS = ("exited", "stopped", "left-waiting", "rest-skipped")
 _SHOWN_OUTPUT_BYTES = 1 << 14
 _SHOWN_CHARACTERS = 300
 _SHOWN_LINES, _SHOWN_LINES_OF_FAILURE = 5, 20

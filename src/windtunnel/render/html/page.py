@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from windtunnel.core.paths import place
 from windtunnel.core.results.cost import CostReport
 from windtunnel.core.results.run import MemorySample, PlanReport, RunReport
 from windtunnel.core.secrets import Secrets
@@ -24,7 +25,7 @@ from windtunnel.render.advice import show_kernels, show_tried
 from windtunnel.render.compare import show_comparison
 from windtunnel.render.cost import show_cost
 from windtunnel.render.run import show_answer, show_plan, show_small_print
-from windtunnel.render.terminal import describe_gain, place, plain
+from windtunnel.render.terminal import describe_gain, plain
 
 _TONES = {"green": "good", "red": "bad", "yellow": "doubt", "dim": "dim", "bold": "strong"}
 
