@@ -165,6 +165,13 @@ def test_other_processes_are_named_and_no_budget_is_said_to_be_met(run):
     assert "model.pt" in codes(outcome)["rest-not-rehearsed"]["message"]
 
 
+@pytest.mark.parametrize("calls", [0, 1000])
+def test_a_training_that_fails_after_other_work_on_the_gpu_gets_no_verdict(run, calls):
+    source = f"import torch\nf = torch.nn.Linear(2, 2).cuda()\nfor _ in range({calls}): f(f.bias)"
+    outcome = run("'python embed.py; python -c \"import absent\"'", embed_py=source)
+    assert outcome.status == 3 and "absent" in outcome.stdout
+
+
 def test_a_fork_cannot_use_its_parents_gpu(run):
     source = "import os, torch\ntorch.ones(1).cuda()\nif os.fork(): os.wait()\nelse: torch.ones(1).cuda()"
     assert "Cannot re-initialize CUDA in forked subprocess" in run("a.py", a_py=source).stderr

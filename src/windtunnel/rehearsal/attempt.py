@@ -113,8 +113,8 @@ def attempt(setup: Setup, output: Output, errors_to_raise: int | None = None) ->
         environment={**inherited, **_ENVIRONMENT, **_first_world(setup).environment()},
         stand_ins=("nvidia-smi", *MPI_PROGRAMS),
     ) as child:
-        entries, others = read_processes(child.folder)
-        seen = _cut_to(setup.steps, Attempt(Trace(entries), child, others))
+        trace, others = read_processes(child.folder)
+        seen = _cut_to(setup.steps, Attempt(trace, child, others))
         if child.ending == "interrupted":
             raise InterruptedAttempt(seen)
         return seen

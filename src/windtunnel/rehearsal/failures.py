@@ -2,8 +2,8 @@
 
 import re
 
-from windtunnel.core.paths import place
 from windtunnel.core.errors import InputError, NoVerdictError
+from windtunnel.core.paths import place
 from windtunnel.core.trace.entries import Alloc, End
 from windtunnel.core.trace.shared import Frame, users_line
 from windtunnel.core.world import World

@@ -18,7 +18,7 @@ from windtunnel.rehearsal.full_card import count_recovered, positions_with
 from windtunnel.rehearsal.length import growth_horizon
 from windtunnel.rehearsal.progress import SILENT, Progress
 from windtunnel.rehearsal.report.assumptions import list_assumptions
-from windtunnel.rehearsal.report.command import command_findings
+from windtunnel.rehearsal.report.command import command_findings, leaves_rest_unseen
 from windtunnel.rehearsal.report.compiled import compile_findings
 from windtunnel.rehearsal.report.coverage import (
     coverage_findings,
@@ -146,8 +146,9 @@ def _environment(seen: Attempt, setup: Setup) -> Environment:
 
 
 def _could_be_reversed(seen: Attempt, memory: Memory, horizon_steps: int) -> bool:
-    """Memory is on its way to the card's size, or the training that the script prepared for never began."""
+    """Memory is on its way to the card's size, or the training never began."""
     is_filling = memory.growth is not None and memory.growth.overflow_step < horizon_steps
     awaits_update = any(note.what == "optimizer" for note in seen.all(NotReached))
     is_unsettled = seen.end is not None and seen.end.reason == "budget"
-    return seen.is_partial or is_filling or is_unsettled or (awaits_update and seen.steps.kind != "optimizer")
+    may_train_later = awaits_update or (seen.steps.kind != "backward" and leaves_rest_unseen(seen))
+    return seen.is_partial or is_filling or is_unsettled or (may_train_later and seen.steps.kind != "optimizer")

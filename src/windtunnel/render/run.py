@@ -254,9 +254,11 @@ _DOUBTS = {
     Code.OPTIMIZER_NOT_REACHED: "training never began",
     Code.TRAINING_NOT_REACHED: "training never began",
     Code.MEMORY_UNSETTLED: "memory has not settled",
+    Code.REST_NOT_REHEARSED: "the rest of the command was not rehearsed",
 }
 _CONDITIONS = {
     Code.STAGE_NOT_REACHED: ", as far as it was rehearsed",
+    Code.REST_NOT_REHEARSED: ", as far as it was rehearsed",
     Code.GUESSED_SHAPE: ", if the guessed shapes hold",
 }
 _STOPS = {
@@ -313,7 +315,7 @@ def _verdict(report: RunReport) -> Text:
     memory, card = report.memory, f"{report.gpu} ({report.gpu_name})"
     card = card if report.gpu_count == 1 else f"{report.gpu_count:,} x {card}"
     codes = {each.code for each in report.findings}
-    doubt = "".join(words for code, words in _CONDITIONS.items() if code in codes)
+    doubt = "".join(dict.fromkeys(words for code, words in _CONDITIONS.items() if code in codes))
     if memory.fits is None:
         why = next((_DOUBTS[each.code] for each in report.findings if each.code in _DOUBTS), "see the findings")
         return plain(f"No verdict: fits on {card} so far, but {why}.", "bold yellow")

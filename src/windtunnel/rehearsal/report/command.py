@@ -35,8 +35,8 @@ def command_findings(seen: Attempt) -> Iterator[Finding]:
         yield Finding(
             code=Code.REST_NOT_REHEARSED,
             severity="warning",
-            message=f"After the training, `{failed.name}` failed, so its memory is unknown: {failed.failure}",
-            fix=Fix("If it needs what the whole training leaves behind, give --steps all."),
+            message=f"Later in the command `{failed.name}` failed, so its memory is unknown: {failed.failure}",
+            fix=Fix("If it needs what the whole of an earlier process leaves behind, give --steps all."),
             file=file,
             line=line,
         )
@@ -49,8 +49,13 @@ def command_findings(seen: Attempt) -> Iterator[Finding]:
             fix=Fix("Rehearse the later commands by themselves."),
         )
     elif seen.child.ending == "left-waiting":
-        message = "After the training the command only waited, so it was ended. Any later lines were not run."
+        message = "The rest of the command only waited, so it was ended. Any later lines were not run."
         yield Finding(code=Code.REST_NOT_REHEARSED, severity="warning", message=message)
+
+
+def leaves_rest_unseen(seen: Attempt) -> bool:
+    has_failure = any(each.failure is not None for each in seen.others)
+    return has_failure or seen.child.ending in ("rest-skipped", "left-waiting")
 
 
 def leaves_work_out(seen: Attempt) -> bool:
