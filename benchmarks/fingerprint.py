@@ -91,12 +91,11 @@ def plainly(measure):
 
 
 def fingerprinted(measure):
-    from windtunnel.diagnose.repro.request import Horizon, Request
-    from windtunnel.diagnose.repro.runner import Conditions, Runner
+    from windtunnel.diagnose.repro.runner import Conditions, Horizon, ReproRequest, Runner
     from windtunnel.runtime import find_interpreter, make_job
     from windtunnel.runtime.scratch import scratch_folder
 
-    request = Request(job=make_job([__file__, measure], None), horizon=Horizon(None, None))
+    request = ReproRequest(job=make_job([__file__, measure], None), horizon=Horizon(None, None))
     with scratch_folder() as folder:
         runner = Runner(request, find_interpreter(Path(sys.executable), oldest_torch="2.5"), folder, lambda _: None)
         run = runner.run(measure, Conditions())

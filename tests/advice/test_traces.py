@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import asdict
 
-from windtunnel.analysis.advice import Subject, advise
+from windtunnel.analysis.advice import TracedJob, advise
 from windtunnel.analysis.advice.edits import dense
 from windtunnel.analysis.cost.pricing import PriceBook
 from windtunnel.analysis.memory import assess_memory
@@ -40,7 +40,7 @@ def steps(kernel, forward=(), backward=(), passes=1):
 def advice(entries, gpu=H100, prices=LISTED, failure=None):
     trace = Trace(entries)
     memory, time = assess_memory(trace, gpu, failure), estimate_time(trace, gpu)
-    return {each.code: each for each in advise(Subject(trace, gpu, memory, time, prices))}
+    return {each.code: each for each in advise(TracedJob(trace, gpu, memory, time, prices))}
 
 
 def test_nccls_buffers_are_not_fragmentation():

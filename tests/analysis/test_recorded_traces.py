@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.analysis.advice import Subject, advise
+from windtunnel.analysis.advice import TracedJob, advise
 from windtunnel.analysis.cost.pricing import PriceBook
 from windtunnel.analysis.memory import assess_memory
 from windtunnel.analysis.timing import estimate_time
@@ -37,7 +37,7 @@ def load(tmp_path, monkeypatch):
 
 
 def advice(trace):
-    job = Subject(trace, A100, assess_memory(trace, A100), estimate_time(trace, A100), PriceBook())
+    job = TracedJob(trace, A100, assess_memory(trace, A100), estimate_time(trace, A100), PriceBook())
     return {finding.code: finding for finding in advise(job)}
 
 

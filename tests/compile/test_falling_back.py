@@ -8,7 +8,7 @@ from windtunnel.core.trace.shared import Frame
 from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.rehearse import report_on
-from windtunnel.rehearsal.report.compiled import compile_failure, compile_findings
+from windtunnel.rehearsal.report.libraries import compile_failure, compile_findings
 
 SCRIPT = Frame("train.py", 7, "<module>", True, None)
 COMPILED = Frame("/site-packages/torch/_dynamo/eval_frame.py", 1, "compile_wrapper", False, SCRIPT)

@@ -15,10 +15,8 @@ from windtunnel.core.trace.entries import Alloc, Fact
 from windtunnel.core.trace.shared import Frame
 from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal import OLDEST_TORCH, Setup
-from windtunnel.rehearsal.compare.batch import BatchChoice
-from windtunnel.rehearsal.compare.carry import carry
-from windtunnel.rehearsal.compare.handlers import may_be_caught
-from windtunnel.rehearsal.compare.ranking import CardComparison, add_comparison
+from windtunnel.rehearsal.compare.ranking import BatchChoice, CardComparison, add_comparison
+from windtunnel.rehearsal.compare.retarget import may_be_caught, retarget
 from windtunnel.rehearsal.fit.option import find_varied
 from windtunnel.rehearsal.progress import Progress
 from windtunnel.rehearsal.rehearse import observe, report_on
@@ -74,7 +72,7 @@ def with_entry(rehearsed, entry):
 
 def test_a_carried_trace_gives_what_a_rehearsal_on_that_card_gives(on_a100):
     """The A30 has half the SMs, and is too small."""
-    carried, real = carry(on_a100, AMPERES[0]), observe(replace(on_a100.setup, gpu=AMPERES[0]))
+    carried, real = retarget(on_a100, AMPERES[0]), observe(replace(on_a100.setup, gpu=AMPERES[0]))
     sizes = [{each.size_bytes for each in rehearsed.seen.all(Alloc)} for rehearsed in (carried, real, on_a100)]
     assert sizes[0] == sizes[1] != sizes[2]
     assert report_on(carried).memory == report_on(real).memory
@@ -82,12 +80,12 @@ def test_a_carried_trace_gives_what_a_rehearsal_on_that_card_gives(on_a100):
 
 
 def test_a_trace_is_not_carried_past_an_answer_that_differs(on_a100):
-    assert carry(on_a100, find_gpu("h100")) is None
+    assert retarget(on_a100, find_gpu("h100")) is None
     for fact in ("name", "has_nvlink"):
-        assert carry(with_entry(on_a100, Fact(fact, None)), find_gpu("a100-pcie")) is None
+        assert retarget(with_entry(on_a100, Fact(fact, None)), find_gpu("a100-pcie")) is None
     asked_for_memory = with_entry(on_a100, Fact("capacity_bytes", None))
-    assert carry(asked_for_memory, find_gpu("a100-pcie"))
-    assert carry(asked_for_memory, find_gpu("a100-40gb")) is None
+    assert retarget(asked_for_memory, find_gpu("a100-pcie"))
+    assert retarget(asked_for_memory, find_gpu("a100-40gb")) is None
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from windtunnel.core.trace.entries import Batch, Collective, End, PlannedSteps, 
 from windtunnel.core.trace.shared import Context, Group
 from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.rehearsal.length import UnknownLengthError, find_length
+from windtunnel.rehearsal.report.whole_run import UnknownLengthError, find_length
 
 TRAIN, EVALUATION = Batch(0, 101), Batch(1, 5000)
 

@@ -9,7 +9,7 @@ from windtunnel.core.trace.entries import Alloc, Collective, End, Message, NcclM
 from windtunnel.core.trace.shared import Context, Group
 from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import make_world
-from windtunnel.rehearsal import Setup, peers
+from windtunnel.rehearsal import Setup, settling
 from windtunnel.rehearsal.attempt import Attempt
 from windtunnel.rehearsal.report.ranks import describe_ranks, world_findings
 
@@ -62,8 +62,8 @@ def rehearse_chain(monkeypatch, asked, sender_of):
             return Attempt(Trace([Message(f"from {sender}", sender, None), End("unrehearsable")]), None)
         return Attempt(Trace([TENSOR, Message(f"from {number}", number, "shape"), End("steady")]), None)
 
-    monkeypatch.setattr(peers, "attempt", attempt)
-    peers.attempt_with_peers(Setup(job=None, gpu=None, interpreter=None, world=make_world(8, rank=asked)), "none")
+    monkeypatch.setattr(settling, "attempt", attempt)
+    settling.attempt_with_peers(Setup(job=None, gpu=None, interpreter=None, world=make_world(8, rank=asked)), "none")
     return order
 
 

@@ -11,7 +11,7 @@ from windtunnel.core.trace.entries import HostUse, Saved, StepEnds, TrainingStat
 from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import make_world
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.rehearsal.report.host import assess_host
+from windtunnel.rehearsal.report.ranks import assess_host
 from windtunnel.render.run import describe_host
 from windtunnel.runtime import ChildRun
 

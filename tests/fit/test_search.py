@@ -16,9 +16,8 @@ from windtunnel.core.trace.entries import Alloc, End, Free, StepEnds
 from windtunnel.core.trace.shared import Context
 from windtunnel.core.trace.trace import Trace
 from windtunnel.rehearsal import Setup
-from windtunnel.rehearsal.attempt import Attempt
+from windtunnel.rehearsal.attempt import Attempt, positions_with
 from windtunnel.rehearsal.fit.search import Search, find_largest_fit, fit_findings
-from windtunnel.rehearsal.full_card import positions_with
 from windtunnel.rehearsal.rehearse import Rehearsed
 from windtunnel.render.run import show_fit
 from windtunnel.render.terminal import make_console

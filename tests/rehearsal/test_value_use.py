@@ -1,6 +1,6 @@
 import pytest
 
-from windtunnel.rehearsal.report.value_use import Source
+from windtunnel.rehearsal.report.guesses import ScriptSource
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ from windtunnel.rehearsal.report.value_use import Source
     ],
 )
 def test_what_a_value_read_on_the_first_line_is_used_for(script, source, use):
-    assert Source(str(script(source))).use_at(1) == use
+    assert ScriptSource(str(script(source))).use_at(1) == use
 
 
 def test_a_file_that_is_gone_has_no_uses(tmp_path):
-    assert Source(str(tmp_path / "gone.py")).use_at(1) is None
+    assert ScriptSource(str(tmp_path / "gone.py")).use_at(1) is None

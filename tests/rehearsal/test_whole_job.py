@@ -31,12 +31,11 @@ from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import make_world
 from windtunnel.rehearsal import Setup
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.rehearsal.compare.batch import BatchChoice
-from windtunnel.rehearsal.compare.ranking import CardComparison
+from windtunnel.rehearsal.compare.ranking import BatchChoice, CardComparison
 from windtunnel.rehearsal.fit.option import find_varied
 from windtunnel.rehearsal.fit.search import Search
-from windtunnel.rehearsal.inquiry import Inquiry, conduct
 from windtunnel.rehearsal.progress import SILENT
+from windtunnel.rehearsal.run import RunRequest, run_rehearsals
 from windtunnel.render.compare import show_comparison
 from windtunnel.render.terminal import make_console
 from windtunnel.runtime import ChildRun, Interpreter, Job
@@ -85,7 +84,7 @@ def ask(monkeypatch):
         setup = replace(setup, world=make_world(gpus), terms=Terms(**terms))
         choice = BatchChoice(batch, find_varied("--batch", setup.job)) if search else None
         comparison = CardComparison([find_gpu(each) for each in cards], choice) if cards else None
-        return conduct(Inquiry(setup, search and Search(search), comparison), "none", SILENT)[0]
+        return run_rehearsals(RunRequest(setup, search and Search(search), comparison), "none", SILENT)[0]
 
     return report
 

@@ -8,15 +8,13 @@ import torch
 from windtunnel.core.results.guard import GuardReport
 from windtunnel.core.results.repro import Cause
 from windtunnel.diagnose.repro.causes import Explanation, nature_of
-from windtunnel.diagnose.repro.compare.expectation import expect_across_setups
 from windtunnel.diagnose.repro.compare.history import History, Sketch, State
-from windtunnel.diagnose.repro.compare.judge import judge
-from windtunnel.diagnose.repro.compare.sides import Sides
-from windtunnel.diagnose.repro.parting import describe, find_parting
+from windtunnel.diagnose.repro.compare.judge import Sides, expect_across_setups, judge
+from windtunnel.diagnose.repro.divergence import describe, find_mismatch
+from windtunnel.diagnose.repro.experiments import rank_suspects
 from windtunnel.diagnose.repro.records import Record, Run, Site
-from windtunnel.diagnose.repro.risks import warn_of_risks
+from windtunnel.diagnose.repro.reruns import warn_of_risks
 from windtunnel.diagnose.repro.runner import Pin
-from windtunnel.diagnose.repro.suspects import rank_suspects
 
 A100 = {"gpu": "A100", "device": "cuda", "precision": "float32", "deterministic_algorithms": "False"}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -50,10 +48,10 @@ def cuda_run(folder, gradient, setup=A100):
 @pytest.mark.parametrize(("gradient", "nature"), [(1 + 2**-22, "kernel-noise"), (1.5, "leak")])
 def test_atomic_adds_are_suspected_first_and_judged_by_their_size(tmp_path, gradient, nature):
     runs = cuda_run(tmp_path, 1.0), cuda_run(tmp_path, gradient)
-    parting = find_parting(*runs)
-    found = describe(parting, *runs)
+    mismatch = find_mismatch(*runs)
+    found = describe(mismatch, *runs)
     assert (found.operator, found.line, found.backward, found.same_inputs) == ("aten.index_add", 7, True, True)
-    assert rank_suspects(parting, *runs)[0] == Pin("kernel")
+    assert rank_suspects(mismatch, *runs)[0] == Pin("kernel")
     assert nature_of([Explanation(Cause(kind="nondeterministic-kernel", confirmed=True, message=""), found)]) == nature
 
 

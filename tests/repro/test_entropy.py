@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from windtunnel.diagnose.repro.hash_seeds import FIRST, seed_that_reorders
+from windtunnel.diagnose.repro.runner import FIRST_HASH_SEED, seed_that_reorders
 
 
 def order_under(seed, labels):
@@ -17,7 +17,7 @@ def order_under(seed, labels):
 
 @pytest.mark.parametrize("labels", [("pos", "neg"), ("cat", "dog"), ("yes", "no"), ("spam", "ham"), ("a", "b", "c")])
 def test_the_second_run_gets_a_hash_seed_that_reorders_a_small_set(labels):
-    first = order_under(FIRST, labels)
+    first = order_under(FIRST_HASH_SEED, labels)
     assert order_under(seed_that_reorders([first], Path(sys.executable)), labels)[0] != first[0]
 
 

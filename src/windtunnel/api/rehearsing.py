@@ -24,16 +24,14 @@ from windtunnel.core.results.run import RunReport
 from windtunnel.core.units.counts import parse_amount, parse_count, read_option
 from windtunnel.core.world import World, make_machine, make_world
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, parse_steps
-from windtunnel.rehearsal.compare.batch import BatchChoice
-from windtunnel.rehearsal.compare.ranking import CardComparison, rented_cards
+from windtunnel.rehearsal.compare.ranking import BatchChoice, CardComparison, rented_cards
 from windtunnel.rehearsal.fit.option import find_varied
 from windtunnel.rehearsal.fit.search import Search
-from windtunnel.rehearsal.inquiry import Inquiry, conduct
 from windtunnel.rehearsal.measure import as_calibration, calibrate, encode_calibration, measure_script, read_calibration
 from windtunnel.rehearsal.plan import Choices, Draft, check_global_batch, draft_plan, rehearse_plan
 from windtunnel.rehearsal.policy import read_policy
 from windtunnel.rehearsal.rehearse import Rehearsed
-from windtunnel.rehearsal.trying import parse_changes
+from windtunnel.rehearsal.run import RunRequest, parse_changes, run_rehearsals
 from windtunnel.render.files import timeline_file
 from windtunnel.render.progress import RehearsalProgress, spinning, tell
 from windtunnel.render.terminal import print_error
@@ -52,8 +50,8 @@ def rehearse(script: PathLike, *arguments: object, **options: Unpack[RunOptions]
     is_rank = job.can_be_rank and (gpus or per_node or not rank)
     world = make_world(gpus, per_node, rank) if is_rank else make_machine(gpus, per_node).before_launch(rank)
     files = _RehearsalFiles(options)
-    inquiry = _read_inquiry(options, job, world, _read_search(options))
-    report, rehearsed = _conduct(inquiry, "stderr" if options.get("json") else "stdout")
+    request = _read_request(options, job, world, _read_search(options))
+    report, rehearsed = _run(request, "stderr" if options.get("json") else "stdout")
     result = RunResult(**asdict(report), _words=tuple(job.words))
     # A page is made to be sent, and a script's arguments can hold a key.
     shown = [*job.target_words, "..."] if job.arguments else job.target_words
@@ -78,7 +76,7 @@ def rehearse_model(model: PathLike, **options: Unpack[PlanOptions]) -> PlanResul
         draft,
         search,
         read_policy(None, options.get("fail_on"), listed(options.get("ignore"))),
-        lambda job, search: _conduct(_read_inquiry(options, job, world, search, interpreter), "none"),
+        lambda job, search: _run(_read_request(options, job, world, search, interpreter), "none"),
     )
     result = PlanResult(**asdict(report))
     files.write(result, rehearsed, describe_call("plan", options, str(model)))
@@ -128,9 +126,9 @@ def _draft(model: PathLike, options: PlanOptions) -> tuple[Draft, World, Interpr
     return draft, world, interpreter
 
 
-def _conduct(inquiry: Inquiry, output: Output) -> tuple[RunReport, Rehearsed]:
+def _run(request: RunRequest, output: Output) -> tuple[RunReport, Rehearsed]:
     with RehearsalProgress() as progress:
-        report, rehearsed = conduct(inquiry, output, progress)
+        report, rehearsed = run_rehearsals(request, output, progress)
     seen = rehearsed.seen
     return replace(report, profile=profile_step(seen.trace, rehearsed.setup.gpu)), rehearsed
 
@@ -142,9 +140,9 @@ def _read_search(options: RehearsalOptions) -> Search | None:
     return None if option is None else Search(option, maximum)
 
 
-def _read_inquiry(
+def _read_request(
     options: RehearsalOptions, job: Job, world: World, search: Search | None, interpreter: Interpreter | None = None
-) -> Inquiry:
+) -> RunRequest:
     changes = parse_changes(listed(options.get("try_")))
     policy = read_policy(job.script, options.get("fail_on"), listed(options.get("ignore")))
     gpu = named_gpu(options.get("gpu"), as_path(options.get("gpu_file")))
@@ -169,7 +167,7 @@ def _read_inquiry(
     if comparison and calibration:
         raise InputError("A calibration holds for one card. Leave it out to compare cards.")
     _log.debug("The job has %s x %s, in %s, with %s", world.gpus, gpu.id, setup.interpreter, policy)
-    return Inquiry(setup, search, comparison, changes, policy)
+    return RunRequest(setup, search, comparison, changes, policy)
 
 
 def _read_length(options: RehearsalOptions) -> Length:

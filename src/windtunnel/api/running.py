@@ -24,11 +24,11 @@ def find_divergence(script: PathLike, *arguments: object, **options: Unpack[Repr
     """Run a command twice, and find why the runs differ: `find_divergence("train.py", steps=20).reproducible`."""
     # Late, so that a rehearsal does not wait for these.
     from windtunnel.diagnose.repro.check import check
-    from windtunnel.diagnose.repro.request import Request, parse_horizon
+    from windtunnel.diagnose.repro.runner import ReproRequest, parse_horizon
     from windtunnel.diagnose.seeds.metrics import read_printed_metric
 
     tolerance = options.get("tolerance")
-    request = Request(
+    request = ReproRequest(
         job=make_job(command_words(script, arguments), options.get("m")),
         python=as_path(options.get("python")),
         runs=options.get("runs") or 2,

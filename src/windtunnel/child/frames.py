@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Iterator
 from types import CodeType
 
+from ..core.paths import is_installed
 from ..core.trace.shared import Frame
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -18,7 +19,6 @@ _SCRIPT = os.path.abspath(sys.argv[0])
 # Python has imported it through a link in the scratch folder.
 _ENTRY = getattr(sys.modules.get("sitecustomize"), "__file__", None)
 _MODULE_PLUMBING = os.path.join("torch", "nn", "modules", "module.py")
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def is_ours(file: str) -> bool:
@@ -30,7 +30,7 @@ def is_users(file: str) -> bool:
     """Whether the file is the user's own: not ours, not installed, not Python's and not generated."""
     if is_ours(file) or file == _ENTRY or file.startswith(("<", _STANDARD_LIBRARY, _CONSOLE_SCRIPTS)):
         return False
-    return _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
+    return not is_installed(file)
 
 
 def main_module() -> str | None:

@@ -7,10 +7,11 @@ from typing import Literal, TypeVar
 
 from windtunnel.analysis.cost import Terms
 from windtunnel.analysis.memory import usable_bytes
+from windtunnel.core.errors import InputError
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect
-from windtunnel.core.trace.entries import End, HostUse, Process, Tag, TrainingState
-from windtunnel.core.trace.notes import Note
+from windtunnel.core.trace.entries import Alloc, End, HostUse, Process, Tag, TrainingState
+from windtunnel.core.trace.notes import Note, NotReached
 from windtunnel.core.trace.steps import Steps
 from windtunnel.core.trace.trace import Trace
 from windtunnel.core.world import World, make_world
@@ -137,3 +138,42 @@ def _cut_to(wanted: StepsWanted, result: Attempt) -> Attempt:
         return result
     kept = [entry for entry in result.trace[ends[wanted - 1] + 1 :] if isinstance(entry, _OF_THE_WHOLE_RUN)]
     return replace(result, trace=Trace([*result.trace[: ends[wanted - 1] + 1], *kept, End("steps")]))
+
+
+OLDEST_TORCH = "2.10"
+"""The first release in which a backend can be written in Python."""
+
+
+def parse_steps(given: str | int) -> StepsWanted:
+    word = str(given).strip().lower()
+    if word == "auto":
+        return "auto"
+    if word == "all":
+        return "all"
+    if word.isdecimal() and len(word) < 10 and int(word) > 0:
+        return int(word)
+    raise InputError(f"--steps takes auto, all or a whole number from 1 up, not {given!r}.")
+
+
+def positions_with(attempt: Attempt, outcome: str) -> list[int]:
+    """Of the allocations that the script itself would hear of."""
+    return [
+        position
+        for position, entry in enumerate(attempt.trace)
+        if type(entry) is Alloc and entry.outcome == outcome and entry.use != "optional-scratch"
+    ]
+
+
+def count_recovered(attempt: Attempt) -> int:
+    """An error is behind the script once it finishes a step, or once it goes on with other work and ends well."""
+    errors, steps = positions_with(attempt, "refused"), attempt.steps
+    before_last_step = sum(position < steps.ends[-1] for position in errors) if steps.ends else 0
+    if before_last_step == len(errors) or (attempt.end and attempt.end.reason == "out-of-memory"):
+        return before_last_step
+    last = attempt.trace[errors[-1]]
+    is_in_training = isinstance(last, Alloc) and (last.context.grad_enabled or last.context.phase != "forward")
+    if is_in_training and steps.kind in ("optimizer", "backward"):
+        return before_last_step
+    meant_to_step = steps.kind is not None or any(note.what == "optimizer" for note in attempt.all(NotReached))
+    went_on = any(type(entry) is Alloc for entry in attempt.trace[errors[-1] + 1 :])
+    return len(errors) if went_on and (steps.ends or not meant_to_step) else before_last_step

@@ -12,14 +12,10 @@ from windtunnel.core.results.cost import Cost
 from windtunnel.core.results.run import Environment, Memory, RunReport, StoppedBy
 from windtunnel.core.trace.entries import Alloc
 from windtunnel.core.trace.notes import NotReached
-from windtunnel.rehearsal.attempt import Attempt, InterruptedAttempt, Output, Setup
+from windtunnel.rehearsal.attempt import Attempt, InterruptedAttempt, Output, Setup, count_recovered, positions_with
 from windtunnel.rehearsal.failures import find_failure
-from windtunnel.rehearsal.full_card import count_recovered, positions_with
-from windtunnel.rehearsal.length import growth_horizon
 from windtunnel.rehearsal.progress import SILENT, Progress
-from windtunnel.rehearsal.report.assumptions import list_assumptions
 from windtunnel.rehearsal.report.command import command_findings, leaves_rest_unseen
-from windtunnel.rehearsal.report.compiled import compile_findings
 from windtunnel.rehearsal.report.coverage import (
     coverage_findings,
     describe_coverage,
@@ -27,10 +23,14 @@ from windtunnel.rehearsal.report.coverage import (
 )
 from windtunnel.rehearsal.report.findings import memory_findings, note_findings, recovery_findings
 from windtunnel.rehearsal.report.guesses import notable_guesses
-from windtunnel.rehearsal.report.host import assess_host
-from windtunnel.rehearsal.report.libraries import library_assumptions, library_findings
-from windtunnel.rehearsal.report.ranks import describe_ranks, world_assumptions, world_findings
-from windtunnel.rehearsal.report.whole_run import add_cost
+from windtunnel.rehearsal.report.libraries import (
+    compile_findings,
+    library_assumptions,
+    library_findings,
+    list_assumptions,
+)
+from windtunnel.rehearsal.report.ranks import assess_host, describe_ranks, world_assumptions, world_findings
+from windtunnel.rehearsal.report.whole_run import add_cost, growth_horizon
 from windtunnel.rehearsal.settling import as_seen, settled_attempt
 
 _STOPPED_BY: dict[str, StoppedBy] = {

@@ -3,18 +3,97 @@
 Most scripts do not need equal bits, so these are warnings only where the script has asked for determinism.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
 
-from windtunnel.analysis.advice.arithmetic import products
-from windtunnel.analysis.advice.nondeterministic import Hazard, hazard_of
-from windtunnel.analysis.advice.places import at, heaviest
-from windtunnel.analysis.advice.subject import Subject
+from windtunnel.analysis.advice.job import TracedJob, at, heaviest
+from windtunnel.analysis.advice.precision import products
 from windtunnel.analysis.timing import kernel_precision
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Severity
 from windtunnel.core.results.fix import Fix
+from windtunnel.core.tables import read_table
 from windtunnel.core.trace.entries import Launch
 from windtunnel.core.trace.notes import Determinism, DeterminismMode, SharedGenerator, Unseeded
+from windtunnel.core.trace.shared import Kernel
+
+# The CUDA kernels that may give other outputs for the same inputs.
+# The table's sources: `docstring` is that of `torch.use_deterministic_algorithms` in torch 2.13, `randomness` is
+# PyTorch's note on reproducibility, `binary` is a call of `alertNotDeterministic` in torch 2.14.1, and the rest are
+# PyTorch's files and pull requests.
+
+# Embedding.cu sorts the indices, and adds atomically, only above this many. It does so for small tables.
+_MAX_PLAIN_INDICES, _SMALL_TABLE_ROWS = 3072, 512
+
+
+class Hazard(NamedTuple):
+    called: str
+    """As the user knows it."""
+    condition: str
+    with_switch: str
+    """What `torch.use_deterministic_algorithms(True)` does: `mended`, `mended-if-strict` (not with `warn_only`),
+    `mended-in-python` (by the functional, while the kernel itself raises), `raises`, `may-raise` or `not-covered`."""
+
+
+def _is_float(kernel: Kernel) -> bool:
+    return "float" in kernel.outputs[0].dtype or "complex" in kernel.outputs[0].dtype
+
+
+def _is_crowded_embedding(kernel: Kernel) -> bool:
+    arguments = kernel.arguments
+    is_sorted = arguments["indices"].numel > _MAX_PLAIN_INDICES or arguments["scale_grad_by_freq"]
+    return bool(is_sorted and arguments["num_weights"] <= _SMALL_TABLE_ROWS)
+
+
+def _overwrites(kernel: Kernel) -> bool:
+    """A mask names each place once, and one value is the same whoever writes it last."""
+    indices, values = kernel.arguments["indices"], kernel.arguments["values"]
+    is_mask = all(each is None or each.dtype in ("bool", "uint8") for each in indices)
+    return not kernel.arguments["accumulate"] and not is_mask and values.numel > 1
+
+
+_CONDITIONS: dict[str, Callable[[Kernel], object]] = {
+    "": lambda kernel: True,
+    "floats": _is_float,
+    "float-input": lambda kernel: "float" in kernel.inputs[0].dtype,
+    "crowded-embedding": _is_crowded_embedding,
+    "max-mode": lambda kernel: kernel.arguments["mode"] == 2,
+    "scatters-a-tensor": lambda kernel: "src" in kernel.arguments and "reduce" not in kernel.arguments,
+    "legacy-reduce": lambda kernel: "src" in kernel.arguments and "reduce" in kernel.arguments,
+    "sums": lambda kernel: kernel.arguments["reduce"] in ("sum", "mean") and _is_float(kernel),
+    "multiplies": lambda kernel: kernel.arguments["reduce"] == "prod",
+    "overwrites": _overwrites,
+    "one-row": lambda kernel: _is_float(kernel) and kernel.outputs[0].numel in kernel.outputs[0].shape,
+    "reduces": lambda kernel: kernel.arguments["reduction"] != 0,
+    "weighted": lambda kernel: kernel.arguments["weights"],
+    "with-indices": lambda kernel: "dim" in kernel.arguments,
+}
+
+
+def hazard_of(kernel: Kernel) -> Hazard | None:
+    return next((each for each in hazards_named(kernel.name) if _CONDITIONS[each.condition](kernel)), None)
+
+
+def is_risky_by_name(operator: str) -> bool:
+    """Whether an operator's usual call may differ between runs with the switch off, for a caller with no arguments."""
+    usual = ("", "floats", "sums", "reduces")
+    return any(each.condition in usual and each.with_switch != "not-covered" for each in hazards_named(operator))
+
+
+def hazards_named(operator: str) -> list[Hazard]:
+    """The hazards of an operator, which is named without its namespace and overload."""
+    return _table().get(operator.removesuffix("_"), [])
+
+
+@cache
+def _table() -> dict[str, list[Hazard]]:
+    table: dict[str, list[Hazard]] = {}
+    for row in read_table(__file__, "nondeterministic_ops"):
+        for name in row["operators"].split():
+            table.setdefault(name, []).append(Hazard(*(row[field] for field in Hazard._fields)))
+    return table
+
 
 _SWITCH = "torch.use_deterministic_algorithms(True)"
 _OUTCOMES = {"mended": "mends that", "raises": "raises there", "not-covered": "does not cover that"}
@@ -32,7 +111,7 @@ _SEEDS = {
 _DRAWS = ("native_dropout", "bernoulli", "normal", "uniform", "random", "randperm", "multinomial", "exponential")
 
 
-def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
+def nondeterministic_kernels(job: TracedJob) -> Iterator[Finding]:
     """One finding for each thing that the switch would do."""
     mode = _mode(job)
     groups: dict[str, dict[str, Launch]] = {}
@@ -40,7 +119,9 @@ def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
         if outcome := _outcome(hazard, launch, mode):
             groups.setdefault(outcome, {}).setdefault(hazard.called, launch)
     for outcome, found in groups.items():
-        names = "; ".join(name + " (backward)" * (each.context.phase == "backward") for name, each in found.items())
+        names = "; ".join(
+            f"{name} (backward)" if each.context.phase == "backward" else name for name, each in found.items()
+        )
         place = at(next(iter(found.values())).context)
         if outcome == "refused":
             yield Finding(
@@ -64,7 +145,7 @@ def nondeterministic_kernels(job: Subject) -> Iterator[Finding]:
             )
 
 
-def cudnn_benchmark(job: Subject) -> Iterator[Finding]:
+def cudnn_benchmark(job: TracedJob) -> Iterator[Finding]:
     if tuned := [each for each in job.all_launches if each.kernel.switches.get("cudnn_benchmark")]:
         notes = job.uses("cudnn-benchmark")
         yield Finding(
@@ -77,7 +158,7 @@ def cudnn_benchmark(job: Subject) -> Iterator[Finding]:
         )
 
 
-def unseeded_generators(job: Subject) -> Iterator[Finding]:
+def unseeded_generators(job: TracedJob) -> Iterator[Finding]:
     places = {note.generator: at(note.stack) for note in reversed(job.trace.of(Unseeded))}
     is_device_unseeded = places.pop("device", None) is not None
     draws = (each for each in job.all_launches if _draws(each)) if is_device_unseeded else iter(())
@@ -94,7 +175,7 @@ def unseeded_generators(job: Subject) -> Iterator[Finding]:
         )
 
 
-def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
+def generator_shared_by_workers(job: TracedJob) -> Iterator[Finding]:
     for note in job.trace.of(SharedGenerator)[:1]:
         yield Finding(
             code=Code.GENERATOR_SHARED_BY_WORKERS,
@@ -106,7 +187,7 @@ def generator_shared_by_workers(job: Subject) -> Iterator[Finding]:
         )
 
 
-def hash_seed_set_late(job: Subject) -> Iterator[Finding]:
+def hash_seed_set_late(job: TracedJob) -> Iterator[Finding]:
     for note in job.uses("hash-seed")[:1]:
         yield Finding(
             code=Code.HASH_SEED_SET_LATE,
@@ -117,7 +198,7 @@ def hash_seed_set_late(job: Subject) -> Iterator[Finding]:
         )
 
 
-def tf32_across_cards(job: Subject) -> Iterator[Finding]:
+def tf32_across_cards(job: TracedJob) -> Iterator[Finding]:
     rounded = [each for each in products(job) if each.kernel.switches.get("tf32")]
     if rounded := [each for each in rounded if kernel_precision(each.kernel, job.gpu).name == "tf32"]:
         yield Finding(
@@ -133,7 +214,7 @@ def tf32_across_cards(job: Subject) -> Iterator[Finding]:
         )
 
 
-def _hazards(job: Subject) -> Iterator[tuple[Launch, Hazard]]:
+def _hazards(job: TracedJob) -> Iterator[tuple[Launch, Hazard]]:
     for launch in job.all_launches:
         # The gradient of topk, max or sort is scattered to places that are all different.
         is_harmless = launch.context.phase == "backward" and launch.kernel.name in ("scatter", "scatter_")
@@ -159,11 +240,11 @@ def _draws(launch: Launch) -> bool:
     return bool(is_random) and not arguments.get("generator") and launch.context.phase == "forward"
 
 
-def _mode(job: Subject) -> DeterminismMode | None:
+def _mode(job: TracedJob) -> DeterminismMode | None:
     return next((note.mode for note in job.trace.of(Determinism)), None)
 
 
-def _severity(job: Subject) -> Severity:
+def _severity(job: TracedJob) -> Severity:
     return "warning" if _mode(job) else "info"
 
 

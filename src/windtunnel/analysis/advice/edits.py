@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from windtunnel.analysis.advice.subject import Edit
+from windtunnel.analysis.advice.job import Edit
 from windtunnel.analysis.timing.kernels.tensors import contiguous
 from windtunnel.core.trace.entries import Entry, Launch
 from windtunnel.core.trace.shared import Kernel, TensorSpec
@@ -24,7 +24,7 @@ def dropping(is_dropped: Callable[[Entry], bool]) -> Edit:
 
 
 def dense(shape: Sequence[int], dtype: str, order: Sequence[int] | None = None) -> TensorSpec:
-    """`order` lists the dimensions from the outermost in. By default that is their own order."""
+    """A tensor without gaps. `order` lists the dimensions from the outermost in, by default their own order."""
     order = list(order or range(len(shape)))
     stored = contiguous([shape[axis] for axis in order], dtype, _ITEM_BYTES[dtype])
     return replace(stored, shape=list(shape), stride=[stored.stride[order.index(axis)] for axis in range(len(shape))])
@@ -62,7 +62,7 @@ def channels_last(tensor: TensorSpec) -> TensorSpec:
 
 
 def padded(kernel: Kernel, sizes: Mapping[int, int]) -> Kernel:
-    """With each dimension of one of these sizes grown to its new size."""
+    """The kernel with each dimension of one of these sizes grown to its new size."""
 
     def grown(tensor: TensorSpec) -> TensorSpec:
         if sizes.keys().isdisjoint(tensor.shape) or tensor.dtype not in _ITEM_BYTES:

@@ -1,27 +1,259 @@
 """The cheapest changes that would make a job fit."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import combinations
-from math import prod
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import combinations, takewhile
+from math import gcd, log2, prod
+from typing import NamedTuple
 
-from windtunnel.analysis.advice.remedies import Remedy, list_remedies
-from windtunnel.analysis.advice.subject import Subject
-from windtunnel.analysis.memory.lifetimes import Life, find_peak
+from windtunnel.analysis.advice.attention import Fusion, find_unfused, fused_code, is_fused_attention, lacks_bf16
+from windtunnel.analysis.advice.job import Resize, TracedJob, at_line, find_loader, find_loop, owner
+from windtunnel.analysis.advice.memory import expandable_segments_fix, find_large_loss, saved_by_expandable_segments
+from windtunnel.analysis.advice.precision import (
+    autocast_fix,
+    best_half,
+    model_products,
+    short_name,
+    size_under_autocast,
+    trains_half_weights,
+)
+from windtunnel.analysis.advice.speed import eight_bit_fix, fusable_optimizers, fused_fix
+from windtunnel.analysis.memory.lifetimes import Lifetime, find_peak
+from windtunnel.analysis.timing.card import operand_dtype
 from windtunnel.core.results.advice import CHANGES
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
-from windtunnel.core.results.fix import join_fixes
-from windtunnel.core.trace.entries import MemoryFraction
+from windtunnel.core.results.fix import Fix, join_fixes
+from windtunnel.core.trace.entries import BackwardBegins, Batch, MemoryFraction
+from windtunnel.core.trace.notes import OwnCheckpointing, RepeatedBlock
+from windtunnel.core.trace.shared import Context
 from windtunnel.core.units.numbers import format_bytes
+
+_GATHER_WEIGHTS = ("/distributed/fsdp/", "/runtime/zero/partition")
+
+
+def find_batch_size(job: TracedJob) -> int | None:
+    """The batch size, from a trainer or a loader, else from kernels whose first dimension is always the batch."""
+    if size := find_loop(job).batch_size:
+        return size
+    kinds = [type(entry) for entry in job.in_window()]
+    # With more passes than batches, the script cuts them up itself.
+    if (loader := find_loader(job)) and loader.batch_size and kinds.count(Batch) >= kinds.count(BackwardBegins):
+        return loader.batch_size
+    kernels = [each.kernel for each in job.launches if each.context.phase == "forward"]
+    tensors = [each.arguments["input"] for each in kernels if each.name == "convolution"]
+    tensors += [each.arguments["query"] for each in kernels if is_fused_attention(each)]
+    tensors += [scores for call in find_unfused(job) if len((scores := call.softmax.kernel.outputs[0]).shape) == 4]
+    # Windows or frames may be folded into some of them.
+    return gcd(*(each.shape[0] for each in tensors)) or None
+
+
+def sized_by_the_batch(job: TracedJob) -> set[Lifetime]:
+    """What a pass makes, other than gradients and copies of the weights."""
+    weights = {lifetime.size_bytes for lifetime in job.lifetimes if lifetime.role == "parameters"}
+    gathering = set(filter(_gathers_weights, {lifetime.context for lifetime in job.lifetimes}))
+    return {
+        lifetime
+        for lifetime in job.lifetimes
+        if not lifetime.role
+        and lifetime.kernel
+        and lifetime.context.phase != "optimizer"
+        and lifetime.context not in gathering
+        if lifetime.context.module or lifetime.context.phase != "forward" or lifetime.end < len(job.trace)
+        if not _is_weight_shaped(lifetime, weights)
+    }
+
+
+def has_batch_norm(job: TracedJob) -> bool:
+    """Whether batch norm runs in training mode, where the samples of a batch affect each other."""
+    return any("batch_norm" in each.kernel.name and each.kernel.arguments.get("training") for each in job.launches)
+
+
+def _gathers_weights(context: Context) -> bool:
+    """Only by the frames inside the innermost module, since a sharding wrapper is on every stack."""
+    inner = takewhile(lambda frame: frame.function != "forward", context.stack.outwards() if context.stack else ())
+    return any(folder in frame.file for frame in inner for folder in _GATHER_WEIGHTS)
+
+
+def _is_weight_shaped(lifetime: Lifetime, weight_sizes: set[int]) -> bool:
+    outputs = lifetime.kernel.outputs if lifetime.kernel else []
+    is_cast = lifetime.kernel is not None and lifetime.kernel.name == "copy_" and len(outputs[0].shape) == 2
+    return is_cast and 4 * outputs[0].numel in weight_sizes
+
+
+_SPLITS = (2, 3, 4, 8, 16, 32, 64)
+# A byte for each element, and an fp32 scale for each block of 256.
+_8_BIT_BYTES = 1 + 4 / 256
+
+
+class Remedy(NamedTuple):
+    words: str
+    fix: Fix
+    cost: float
+    """An order, not a measure: what costs no speed and keeps the numerics comes first."""
+    resize: Resize = lambda lifetime: 1
+    starts: Mapping[Lifetime, int] = {}
+    """The allocations that are made later, with their new positions."""
+    saves_bytes: int = 0
+    """Of the gaps between tensors."""
+    adds_bytes: int = 0
+    kind: str = ""
+    """Of two remedies of one kind, only one can be taken."""
+
+
+def list_remedies(job: TracedJob) -> Iterator[Remedy]:
+    if saved := saved_by_expandable_segments(job):
+        fix = expandable_segments_fix(job)
+        yield Remedy("expandable segments", fix, 1, saves_bytes=saved)
+    yield from _fused_attention(job)
+    batched = sized_by_the_batch(job)
+    yield from _smaller_batches(job, batched)
+    if job.trains:
+        yield from _mixed_precision(job)
+        yield from _loss_in_chunks(job)
+        yield from _checkpointing(job, batched)
+        yield from _leaner_optimizers(job)
+
+
+def _fused_attention(job: TracedJob) -> Iterator[Remedy]:
+    calls = [call for call in find_unfused(job) if call.backend != "math" or not lacks_bf16(job, call)]
+    if fixes := {call: fix for call in calls if (fix := fused_code(job, call))}:
+        texts = (
+            fix if owner(call.softmax.context) else f"# For the attention{at_line(call.softmax.context.stack)}:\n{fix}"
+            for call, fix in fixes.items()
+        )
+        whole = Fix(code="\n".join(dict.fromkeys(texts))).making("fused-attention")
+        yield Remedy("fused attention", whole, 2, Fusion(job, fixes).resize)
+
+
+def _mixed_precision(job: TracedJob) -> Iterator[Remedy]:
+    if (dtype := best_half(job.gpu)) and all(operand_dtype(each.kernel) == "float32" for each in model_products(job)):
+        name = short_name(dtype)
+        yield Remedy(f"{name} autocast", autocast_fix(job, dtype), 3, partial(size_under_autocast, job))
+
+
+def _loss_in_chunks(job: TracedJob) -> Iterator[Remedy]:
+    if (loss := find_large_loss(job)) and loss.fix:
+        yield Remedy("the loss in chunks", loss.fix, 5.5, loss.resize)
+
+
+def _smaller_batches(job: TracedJob, batched: set[Lifetime]) -> Iterator[Remedy]:
+    """Only by whole factors, so that a step keeps its samples. Accumulated gradients are held throughout."""
+    size, has_norm = find_batch_size(job) or 1, has_batch_norm(job)
+    gradient_bytes = find_peak([lifetime for lifetime in job.lifetimes if lifetime.role == "gradients"])[0]
+    # Batch norm raises on a single sample, unless that has several pixels.
+    factors = [each for each in range(2, size // (1 + has_norm) + 1) if size % each == 0]
+    splits = dict.fromkeys(next((each for each in factors if each >= least), 0) for least in _SPLITS)
+
+    def resize(split: int, lifetime: Lifetime) -> float:
+        return 0 if lifetime.role == "gradients" else 1 / split if lifetime in batched else 1
+
+    caution = "Batch norm then takes its statistics from fewer samples." if has_norm else ""
+    for split in filter(None, splits):
+        yield Remedy(
+            f"batches of {size // split:,}",
+            _batch_fix(job, size, split).making("batch-size", size // split, caution=caution),
+            3 + log2(split),
+            partial(resize, split),
+            adds_bytes=gradient_bytes,
+            kind="batch",
+        )
+
+
+def _batch_fix(job: TracedJob, size: int, split: int) -> Fix:
+    loop, loader = find_loop(job), find_loader(job)
+    smaller = f"batch_size = {size // split}  # in place of {size}{at_line(loader.stack) if loader else ''}"
+    if not job.trains:
+        return Fix(code=smaller)
+    by_hand = f"(loss / {split}).backward()\n# Clip, step() and zero_grad() only after {split} times as many batches."
+    if not loop.accumulation:
+        return Fix(code=f"{smaller}\n{by_hand}")
+    count = loop.accumulation * split
+    accumulating = loop.fix(
+        by_hand,
+        transformers=[f"per_device_train_batch_size={size // split}", f"gradient_accumulation_steps={count}"],
+        lightning=[f"accumulate_grad_batches={count}"],
+    )
+    return accumulating if loop.batch_size else join_fixes(Fix(code=smaller), accumulating)
+
+
+def _checkpointing(job: TracedJob, batched: set[Lifetime]) -> Iterator[Remedy]:
+    """Each block then keeps only its output, and backward makes the insides again, one block at a time."""
+    kinds = {block.module: block.class_name for block in job.trace.of(RepeatedBlock)}
+
+    @cache
+    def block_of(module: str) -> str | None:
+        return module if module in kinds else block_of(module.rpartition(".")[0]) if module else None
+
+    passes: dict[int, list[tuple[str, Lifetime]]] = defaultdict(list)
+    reached: dict[int, int] = {}
+    for lifetime in job.lifetimes:
+        if lifetime.context.phase == "recompute":
+            return
+        if lifetime in batched and (block := block_of(lifetime.context.module)):
+            number = bisect_left(job.backwards, lifetime.start)
+            if lifetime.context.phase == "forward":
+                passes[number].append((block, lifetime))
+            else:
+                reached.setdefault(number - 1, lifetime.start)
+    dropped: set[Lifetime] = set()
+    remade: dict[Lifetime, int] = {}
+    for number, made in passes.items():
+        # The first block lives longest, so it stands for whichever one backward is in.
+        count = next((index for index, (block, _) in enumerate(made) if block != made[0][0]), len(made))
+        remade |= {
+            lifetime: reached[number]
+            for _, lifetime in made[:count]
+            if reached.get(number, lifetime.end) < lifetime.end
+        }
+        dropped |= {lifetime for _, lifetime in made[count:]} - set(dict(made).values())
+    if not dropped:
+        return
+    caution = "Batch norm then updates its running statistics twice a pass." if has_batch_norm(job) else ""
+    fix = _checkpointing_fix(job, dict.fromkeys(kinds.values())).making("checkpointing", caution=caution)
+    yield Remedy("checkpointing", fix, 6.5, lambda lifetime: lifetime not in dropped, starts=remade)
+
+
+def _checkpointing_fix(job: TracedJob, kinds: Iterable[str]) -> Fix:
+    for note in job.trace.of(OwnCheckpointing):
+        setting = f"{note.method.removesuffix('_enable')}=True"
+        return find_loop(job).fix(f"model.{note.method}()  # on the transformers model", transformers=[setting])
+    return Fix(
+        code="from torch.utils.checkpoint import checkpoint\n"
+        f"# In place of each call of a {' or '.join(kinds)}:\n"
+        "x = checkpoint(block, x, use_reentrant=False)"
+    )
+
+
+def _leaner_optimizers(job: TracedJob) -> Iterator[Remedy]:
+    def without_scratch(lifetime: Lifetime) -> float:
+        return bool(lifetime.role or lifetime.context.phase != "optimizer")
+
+    for note in fusable_optimizers(job)[:1]:
+        fix = fused_fix(job, note)
+        yield Remedy("a fused optimizer", fix, 1.1, without_scratch, kind="optimizer")
+    if fix_8_bit := eight_bit_fix(job):
+        share = _8_BIT_BYTES / (2 if trains_half_weights(job) else 4)
+        # transformers' Trainer keeps the state of embeddings in fp32.
+        lookups = (each.context.module for each in job.launches if each.kernel.name == "embedding_dense_backward")
+        whole = set(lookups) if find_loop(job).library == "transformers" else set()
+
+        def resize(lifetime: Lifetime) -> float:
+            if lifetime.role != "optimizer_state":
+                return without_scratch(lifetime)
+            return 4 * share if lifetime.module in whole else share
+
+        yield Remedy("an 8-bit optimizer", fix_8_bit, 12, resize, kind="optimizer")
+
 
 # For the error of an estimate.
 _HEADROOM = 1.06
 _MAX_WAYS = 3
 
 
-def how_to_fit(job: Subject) -> Iterator[Finding]:
+def how_to_fit(job: TracedJob) -> Iterator[Finding]:
     """The cheapest way is a warning. The others follow as `info`, each with its own fix."""
     memory = job.memory
     # Without a steady step, the need is only known to be at least this much.
@@ -32,7 +264,7 @@ def how_to_fit(job: Subject) -> Iterator[Finding]:
         changes = [change.name for change in fix.changes if change.name in CHANGES]
         *others, last = (each.words for each in way)
         name = f"{', '.join(others)} and {last}" if others else last
-        claim = f"It should {'also ' * bool(number)}fit with {name}, at about {format_bytes(needed)}."
+        claim = f"It should {'also ' if number else ''}fit with {name}, at about {format_bytes(needed)}."
         yield Finding(
             code=Code.HOW_TO_FIT,
             severity="info" if number else "warning",
@@ -45,15 +277,15 @@ def how_to_fit(job: Subject) -> Iterator[Finding]:
         )
 
 
-def _cheapest_ways(job: Subject) -> list[tuple[Sequence[Remedy], int]]:
+def _cheapest_ways(job: TracedJob) -> list[tuple[Sequence[Remedy], int]]:
     """Sets of remedies that are enough, none of which holds another, each with the capacity that it needs."""
-    lives, room = _near_the_peaks(job), _room(job)
-    remedies, (whole, peak) = list(list_remedies(job)), find_peak(lives)
+    lifetimes, room = _near_the_peaks(job), _room(job)
+    remedies, (whole, peak) = list(list_remedies(job)), find_peak(lifetimes)
     # Most sets fail at today's peak already, which is quick to tell from its bytes by the shares that are left of them.
     at_peak: Counter[tuple[float, ...]] = Counter()
-    for life in filter(lambda life: life.spans(peak), lives):
-        at_peak[tuple(each.resize(life) * (each.starts.get(life, peak) <= peak) for each in remedies)] += (
-            life.size_bytes
+    for lifetime in filter(lambda lifetime: lifetime.spans(peak), lifetimes):
+        at_peak[tuple(each.resize(lifetime) * (each.starts.get(lifetime, peak) <= peak) for each in remedies)] += (
+            lifetime.size_bytes
         )
 
     def need(chosen: Sequence[Remedy], tensor_bytes: float) -> int:
@@ -68,29 +300,34 @@ def _cheapest_ways(job: Subject) -> list[tuple[Sequence[Remedy], int]]:
         least = sum(size * prod(shares[remedies.index(each)] for each in chosen) for shares, size in at_peak.items())
         is_new = len(ways) < _MAX_WAYS and not any(_kinds(way) <= _kinds(chosen) for way, _ in ways)
         if is_new and need(chosen, least) <= most:
-            starts = {life: start for each in chosen for life, start in each.starts.items()}
-            needed = need(chosen, find_peak(lives, partial(_share_left, chosen), starts)[0])
-            ways += [(chosen, needed)] * (needed <= most)
+            starts = {lifetime: start for each in chosen for lifetime, start in each.starts.items()}
+            needed = need(chosen, find_peak(lifetimes, partial(_share_left, chosen), starts)[0])
+            if needed <= most:
+                ways.append((chosen, needed))
     return ways
 
 
-def _room(job: Subject) -> float:
+def _room(job: TracedJob) -> float:
     """The card, or the part of it that the script allows itself."""
     fraction = next((each.fraction for each in reversed(job.trace.of(MemoryFraction))), 1)
     return min(job.memory.capacity_bytes, fraction * job.memory.capacity_bytes + job.outside_bytes)
 
 
-def _near_the_peaks(job: Subject) -> list[Life]:
+def _near_the_peaks(job: TracedJob) -> list[Lifetime]:
     """What is alive in the step of the peak. Other steps are like it, and each set of remedies goes over these."""
     ends, peak = job.steps.ends, job.peak_position
     start = max((end for end in ends if end < peak), default=0)
     stop = min((end for end in ends[1:] if end >= peak), default=len(job.trace))
     least_bytes = job.memory.peak_allocated_bytes >> 16
-    return [life for life in job.lives if life.end > start and life.start < stop and life.size_bytes > least_bytes]
+    return [
+        lifetime
+        for lifetime in job.lifetimes
+        if lifetime.end > start and lifetime.start < stop and lifetime.size_bytes > least_bytes
+    ]
 
 
-def _share_left(remedies: Sequence[Remedy], life: Life) -> float:
-    return prod(each.resize(life) for each in remedies)
+def _share_left(remedies: Sequence[Remedy], lifetime: Lifetime) -> float:
+    return prod(each.resize(lifetime) for each in remedies)
 
 
 def _kinds(remedies: Sequence[Remedy]) -> set[str]:

@@ -1,21 +1,103 @@
 """Memory that is held for nothing."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from windtunnel.analysis.advice.logits import find_large_loss
-from windtunnel.analysis.advice.loop import find_loop
-from windtunnel.analysis.advice.places import Site, at, frames, model_call, site
-from windtunnel.analysis.advice.subject import WORTH_A_WARNING, Subject
-from windtunnel.analysis.memory.lifetimes import Life, find_peak, least_reserved_bytes
+from windtunnel.analysis.advice.job import (
+    WORTH_A_WARNING,
+    Site,
+    TracedJob,
+    at,
+    find_loop,
+    frames,
+    model_call,
+    owner,
+    site,
+)
+from windtunnel.analysis.memory.lifetimes import Lifetime, find_peak, least_reserved_bytes
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
-from windtunnel.core.results.fix import Fix
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.core.trace.entries import AllocatorSettings, BackwardBegins, Entry, Launch
 from windtunnel.core.trace.notes import GraphBuilt, NotReached
 from windtunnel.core.trace.shared import Context, Frame
 from windtunnel.core.trace.trace import Trace
 from windtunnel.core.units.numbers import format_bytes
+
+_MIN_CLASSES, _CHUNKS, _MEAN = 8192, 8, 1
+_CHUNKED_LOSS = f"""\
+from torch.utils.checkpoint import checkpoint
+def part(h, y):  # head is the model's last layer, and h its input
+    return F.cross_entropy(head(h), y, {{options}}reduction="sum")
+pairs = zip(h.flatten(0, -2).chunk({_CHUNKS}), y.flatten().chunk({_CHUNKS}))
+loss = sum(checkpoint(part, *p, use_reentrant=False) for p in pairs)
+loss = loss / (y != {{ignored}}).sum()"""
+_LIGER = (
+    "from liger_kernel.transformers import AutoLigerKernelForCausalLM\n"
+    "model = AutoLigerKernelForCausalLM.from_pretrained(...)"
+)
+# Some of those in Liger's MODEL_TYPE_TO_APPLY_LIGER_FN. It leaves a model that it does not know as it is.
+_LIGERS_MODELS = re.compile(r"modeling_(llama|mistral|mixtral|gemma[23]?|qwen[23]|phi3|granite|olmo2)\.py$")
+
+
+class LargeLoss(NamedTuple):
+    launch: Launch
+    copies: set[Lifetime]
+    """All that is as large as the logits."""
+    fix: Fix | None
+    """None where we know no way to compute the same in chunks."""
+
+    def resize(self, lifetime: Lifetime) -> float:
+        return 1 / _CHUNKS if lifetime in self.copies else 1
+
+
+def find_large_loss(job: TracedJob) -> LargeLoss | None:
+    """The largest loss that is held in fp32. One that is called several times to a pass is in chunks already."""
+    passes = sum(type(entry) is BackwardBegins for entry in job.in_window())
+    losses = [
+        launch
+        for launch, count in job.launches.items()
+        if launch.kernel.name == "_log_softmax" and launch.context.phase == "forward" and launch.context.grad_enabled
+        if count <= passes and launch.kernel.outputs[0].shape[launch.kernel.arguments["dim"] :][:1] >= [_MIN_CLASSES]
+    ]
+    if not losses:
+        return None
+    launch = max(losses, key=lambda each: each.kernel.outputs[0].numel)
+    count = launch.kernel.outputs[0].numel
+    copies = {lifetime for lifetime in job.lifetimes if _holds_about(lifetime, count)}
+    is_fp32 = any(lifetime.size_bytes >= 4 * count for lifetime in copies)
+    return LargeLoss(launch, copies, _fix(job, launch)) if is_fp32 else None
+
+
+def _fix(job: TracedJob, softmax: Launch) -> Fix | None:
+    if owner(softmax.context):
+        stack = frames(softmax.context)
+        is_causal = any(frame.function == "ForCausalLMLoss" for frame in stack)
+        if not is_causal or not any(_LIGERS_MODELS.search(frame.file) for frame in stack):
+            return None
+        liger = find_loop(job).fix(_LIGER, transformers=["use_liger_kernel=True"])
+        return join_fixes(Fix(code="# pip install liger-kernel"), liger)
+    count = softmax.kernel.outputs[0].numel
+    readers = [each.kernel for each in job.launches if each.context.phase == "forward" and each.kernel.inputs]
+    readers = [each for each in readers if each.inputs[0].numel == count and each.name.startswith(("nll_loss", "sum"))]
+    picks = next((each.arguments for each in readers if each.name != "sum"), None)
+    # Soft labels, weights for the classes and a loss for each token are all summed in other ways.
+    if not picks or picks["weight"] or picks["reduction"] != _MEAN:
+        return None
+    ignored = picks["ignore_index"]
+    options = [] if ignored == -100 else [f"ignore_index={ignored}"]
+    if any(each.name == "sum" for each in readers):
+        options.append("label_smoothing=smoothing")
+    return Fix(code=_CHUNKED_LOSS.format(options="".join(f"{each},\n        " for each in options), ignored=ignored))
+
+
+def _holds_about(lifetime: Lifetime, count: int) -> bool:
+    """A causal model's labels are shifted, so its logits may be a row longer than those of its loss."""
+    outputs = lifetime.kernel.outputs[:1] if lifetime.kernel and not lifetime.role else []
+    return any(count <= each.numel <= 1.02 * count and each.size_bytes == lifetime.size_bytes for each in outputs)
+
 
 _EXPANDABLE = "expandable_segments:True"
 _ZERO_AT_ONCE = "optimizer.step()\noptimizer.zero_grad()  # at once, and without set_to_none=False"
@@ -28,7 +110,7 @@ _MIN_SHARE_OF_THE_CARD = 0.005
 _ALIVE_WITHOUT_A_GRAPH = 3
 
 
-def kept_across_steps(job: Subject) -> Iterator[Finding]:
+def kept_across_steps(job: TracedJob) -> Iterator[Finding]:
     """A result of one pass that a variable holds while the next pass makes its successor."""
     # Growth has a finding of its own, and a trainer's variables are not the user's to delete.
     if job.memory.growth or find_loop(job).library:
@@ -36,8 +118,12 @@ def kept_across_steps(job: Subject) -> Iterator[Finding]:
     ends = job.backwards or job.steps.ends
     stale = _outliving_their_successors(job, ends)
     earlier = bisect_left(ends, job.peak_position + 1)
-    held = [life for life in stale if life.spans(job.peak_position) and bisect_left(ends, life.start) < earlier]
-    gain = Gain(memory_bytes=min(sum(map(_size, held)), job.bytes_saved(lambda life: life not in stale)))
+    held = [
+        lifetime
+        for lifetime in stale
+        if lifetime.spans(job.peak_position) and bisect_left(ends, lifetime.start) < earlier
+    ]
+    gain = Gain(memory_bytes=min(sum(map(_size, held)), job.bytes_saved(lambda lifetime: lifetime not in stale)))
     if _is_noticeable(job, gain):
         yield Finding(
             code=Code.KEPT_ACROSS_STEPS,
@@ -50,20 +136,22 @@ def kept_across_steps(job: Subject) -> Iterator[Finding]:
         )
 
 
-def gradients_kept(job: Subject) -> Iterator[Finding]:
+def gradients_kept(job: TracedJob) -> Iterator[Finding]:
     """With one backward pass to a step, the last step's gradients need not lie under this step's activations."""
     updates = [end for end in job.steps.ends if end < job.peak_position] if job.steps.kind == "optimizer" else []
     if not updates or any(sum(type(entry) is BackwardBegins for entry in step) != 1 for step in job.window):
         return
     # DistributedDataParallel's buckets are made outside backward, and stay whatever the script does.
-    old = [life for life in job.lives if life.role == "gradients" and life.context.phase == "backward"]
-    old = [life for life in old if life.start < updates[-1] and life.spans(job.peak_position)]
+    old = [
+        lifetime for lifetime in job.lifetimes if lifetime.role == "gradients" and lifetime.context.phase == "backward"
+    ]
+    old = [lifetime for lifetime in old if lifetime.start < updates[-1] and lifetime.spans(job.peak_position)]
     backward = next((each for each in job.backwards if each > updates[-1]), None)
     if not old or backward is None:
         return
     # They would be made anew in the course of backward, so only a peak that comes early in it is lowered.
     renewed = _renewed_in_backward(job, set(old), backward)
-    gain = Gain(memory_bytes=min(sum(map(_size, old)), find_peak(job.lives)[0] - renewed))
+    gain = Gain(memory_bytes=min(sum(map(_size, old)), find_peak(job.lifetimes)[0] - renewed))
     if _is_noticeable(job, gain) and isinstance(entry := job.trace[backward], BackwardBegins):
         yield Finding(
             code=Code.GRADIENTS_KEPT,
@@ -75,7 +163,7 @@ def gradients_kept(job: Subject) -> Iterator[Finding]:
         )
 
 
-def evaluation_with_gradients(job: Subject) -> Iterator[Finding]:
+def evaluation_with_gradients(job: TracedJob) -> Iterator[Finding]:
     differentiated = {_lines(frame) for context in _forward_calls(job) for frame in frames(context)}
     notes = [
         note for note in job.trace.of(GraphBuilt) if _lines(note.stack) not in differentiated and _is_over(job, note)
@@ -84,15 +172,21 @@ def evaluation_with_gradients(job: Subject) -> Iterator[Finding]:
         calls = {_lines(note.stack) for note in notes}
         inside = {
             context
-            for context in {life.context for life in job.lives}
+            for context in {lifetime.context for lifetime in job.lifetimes}
             if context.module and context.grad_enabled and any(_lines(frame) in calls for frame in frames(context))
         }
-        made = [life for life in job.lives if life.context in inside and life.kernel and not life.role]
+        made = [
+            lifetime
+            for lifetime in job.lifetimes
+            if lifetime.context in inside and lifetime.kernel and not lifetime.role
+        ]
         needed = set(
-            sorted((life for life in made if life.spans(job.peak_position)), key=_size)[-_ALIVE_WITHOUT_A_GRAPH:]
+            sorted((lifetime for lifetime in made if lifetime.spans(job.peak_position)), key=_size)[
+                -_ALIVE_WITHOUT_A_GRAPH:
+            ]
         )
         freed = set(made) - needed
-        saved = job.bytes_saved(lambda life: life not in freed)
+        saved = job.bytes_saved(lambda lifetime: lifetime not in freed)
         yield Finding(
             code=Code.EVALUATION_WITH_GRADIENTS,
             # A plain mistake, so it counts however much room the card has.
@@ -105,7 +199,7 @@ def evaluation_with_gradients(job: Subject) -> Iterator[Finding]:
         )
 
 
-def fp32_logits(job: Subject) -> Iterator[Finding]:
+def fp32_logits(job: TracedJob) -> Iterator[Finding]:
     if (loss := find_large_loss(job)) and _is_noticeable(job, gain := job.gain(resize=loss.resize)):
         logits = loss.launch.kernel.outputs[0]
         yield Finding(
@@ -120,7 +214,7 @@ def fp32_logits(job: Subject) -> Iterator[Finding]:
         )
 
 
-def fragmentation(job: Subject) -> Iterator[Finding]:
+def fragmentation(job: TracedJob) -> Iterator[Finding]:
     gain = Gain(memory_bytes=saved_by_expandable_segments(job), change="expandable-segments")
     if (gain.memory_bytes or 0) >= WORTH_A_WARNING * job.memory.needed_bytes:
         yield Finding(
@@ -135,15 +229,15 @@ def fragmentation(job: Subject) -> Iterator[Finding]:
         )
 
 
-def expandable_segments_fix(job: Subject) -> Fix:
-    """A new value would drop the script's own settings, or be overridden by them."""
+def expandable_segments_fix(job: TracedJob) -> Fix:
+    """How to turn on expandable segments. A new value would drop the script's own settings, or lose to them."""
     if any(settings.text for settings in job.trace.of(AllocatorSettings)):
         return Fix(code=f"# Add {_EXPANDABLE} to the allocator's present settings.").making("expandable-segments")
     return Fix("", f"export PYTORCH_ALLOC_CONF={_EXPANDABLE}  # in the shell").making("expandable-segments")
 
 
-def saved_by_expandable_segments(job: Subject) -> int:
-    """Of the capacity that the job needs, by playing its allocations again. Nothing where the card has room."""
+def saved_by_expandable_segments(job: TracedJob) -> int:
+    """The capacity that expandable segments save, by replaying the allocations. Nothing where the card has room."""
     reserved = job.allocator_bytes
     if not job.is_memory_short or reserved - job.memory.peak_allocated_bytes < 0.01 * reserved:
         return 0
@@ -154,40 +248,50 @@ def saved_by_expandable_segments(job: Subject) -> int:
     return max(reserved - least_reserved_bytes(Trace(entries), job.gpu.capacity_bytes), 0)
 
 
-def _outliving_their_successors(job: Subject, ends: list[int]) -> set[Life]:
-    made = [life for life in job.lives if life.kernel and life.context.module and life.context.phase == "forward"]
+def _outliving_their_successors(job: TracedJob, ends: list[int]) -> set[Lifetime]:
+    made = [
+        lifetime
+        for lifetime in job.lifetimes
+        if lifetime.kernel and lifetime.context.module and lifetime.context.phase == "forward"
+    ]
     births: dict[Site, list[int]] = {}
-    for life in made:
-        births.setdefault(site(life.context), []).append(life.start)
+    for lifetime in made:
+        births.setdefault(site(lifetime.context), []).append(lifetime.start)
 
-    def is_stale(life: Life) -> bool:
-        index, same = bisect_left(ends, life.start), births[site(life.context)]
+    def is_stale(lifetime: Lifetime) -> bool:
+        index, same = bisect_left(ends, lifetime.start), births[site(lifetime.context)]
         successor = bisect_left(same, ends[index]) if index < len(ends) else len(same)
-        return not life.role and successor < len(same) and same[successor] < life.end
+        return not lifetime.role and successor < len(same) and same[successor] < lifetime.end
 
     return set(filter(is_stale, made))
 
 
-def _renewed_in_backward(job: Subject, gradients: set[Life], backward: int) -> int:
+def _renewed_in_backward(job: TracedJob, gradients: set[Lifetime], backward: int) -> int:
     """The peak of one step if its gradients came to be only as backward reaches their modules."""
     start = max(end for end in job.steps.ends if end < backward)
     stop = min((end for end in job.steps.ends if end > backward), default=len(job.trace))
     launches = ((position, job.trace[position]) for position in reversed(range(backward, stop)))
     reached = {each.context.module: position for position, each in launches if type(each) is Launch}
-    lives = [life for life in job.lives if life.end > (backward if life in gradients else start) and life.start < stop]
-    return find_peak(lives, starts={life: reached.get(life.context.module, backward) for life in gradients})[0]
+    lifetimes = [
+        lifetime
+        for lifetime in job.lifetimes
+        if lifetime.end > (backward if lifetime in gradients else start) and lifetime.start < stop
+    ]
+    return find_peak(
+        lifetimes, starts={lifetime: reached.get(lifetime.context.module, backward) for lifetime in gradients}
+    )[0]
 
 
-def _is_noticeable(job: Subject, gain: Gain) -> bool:
+def _is_noticeable(job: TracedJob, gain: Gain) -> bool:
     least = max(WORTH_A_WARNING * job.memory.peak_allocated_bytes, _MIN_SHARE_OF_THE_CARD * job.memory.capacity_bytes)
     return (gain.memory_bytes or 0) >= least
 
 
-def _forward_calls(job: Subject) -> set[Context]:
+def _forward_calls(job: TracedJob) -> set[Context]:
     return {launch.context.forward for launch in job.all_launches if launch.context.forward}
 
 
-def _is_over(job: Subject, note: GraphBuilt) -> bool:
+def _is_over(job: TracedJob, note: GraphBuilt) -> bool:
     """Whether the rehearsal went on long enough for a backward pass to have come."""
     if not note.is_in_training_mode:
         return True
@@ -200,8 +304,14 @@ def _lines(stack: Frame | None) -> tuple[tuple[str, int], ...]:
     return tuple((frame.file, frame.line) for frame in stack.outwards()) if stack else ()
 
 
-def _size(life: Life) -> int:
-    return life.size_bytes
+def _size(lifetime: Lifetime) -> int:
+    return lifetime.size_bytes
 
 
-RULES = (kept_across_steps, gradients_kept, evaluation_with_gradients, fp32_logits, fragmentation)
+RULES = (
+    kept_across_steps,
+    gradients_kept,
+    evaluation_with_gradients,
+    fp32_logits,
+    fragmentation,
+)

@@ -3,38 +3,19 @@
 import os
 from collections.abc import Callable, Iterable
 
-from windtunnel.analysis.advice import (
-    attention,
-    communication,
-    determinism,
-    fitting,
-    memory,
-    optimizers,
-    sizing,
-    speed,
-    tensor_cores,
-)
-from windtunnel.analysis.advice.subject import Subject
+from windtunnel.analysis.advice import attention, determinism, fitting, memory, speed, tensor_cores
+from windtunnel.analysis.advice.job import TracedJob
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.fix import Fix
 
-Rule = Callable[[Subject], Iterable[Finding]]
+Rule = Callable[[TracedJob], Iterable[Finding]]
 
-_RULES: tuple[Rule, ...] = (
-    *fitting.RULES,
-    *tensor_cores.RULES,
-    *attention.RULES,
-    *speed.RULES,
-    *optimizers.RULES,
-    *communication.RULES,
-    *sizing.RULES,
-    *memory.RULES,
-    *determinism.RULES,
-)
+_FAMILIES = (fitting, tensor_cores, attention, speed, memory, determinism)
+_RULES: list[Rule] = [rule for family in _FAMILIES for rule in family.RULES]
 
 
-def advise(job: Subject) -> list[Finding]:
+def advise(job: TracedJob) -> list[Finding]:
     """How to fit, then the warnings that have no gain since they are risks to the result, then the largest gain."""
 
     def weight(finding: Finding) -> float:
@@ -47,7 +28,7 @@ def advise(job: Subject) -> list[Finding]:
     return sorted((finding for rule in _RULES for finding in _apply(rule, job)), key=weight, reverse=True)
 
 
-def _apply(rule: Rule, job: Subject) -> list[Finding]:
+def _apply(rule: Rule, job: TracedJob) -> list[Finding]:
     """A rule that trips over an unforeseen trace must not cost the user the verdict."""
     try:
         return list(rule(job))

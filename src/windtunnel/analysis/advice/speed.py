@@ -1,22 +1,138 @@
-"""Time that the GPU spends waiting, and work that it need not do."""
+"""Rules for time: waits of the GPU, slow optimizers, exposed collectives, and a card that is too large."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from math import ceil
+from math import ceil, copysign
+from pathlib import PurePath
 from statistics import median
 
+from msgspec.structs import asdict
+
 from windtunnel.analysis.advice.edits import dropping
-from windtunnel.analysis.advice.loop import at_line, find_loader, find_loop
-from windtunnel.analysis.advice.optimizers import is_the_updates
-from windtunnel.analysis.advice.places import also_at, at, heaviest, model_call, owner
-from windtunnel.analysis.advice.subject import Subject
+from windtunnel.analysis.advice.job import (
+    Edit,
+    TracedJob,
+    also_at,
+    at,
+    at_line,
+    find_loader,
+    find_loop,
+    frames,
+    heaviest,
+    model_call,
+    owner,
+    site,
+)
+from windtunnel.analysis.advice.precision import best_half, half_name, products, scaler_code
+from windtunnel.analysis.timing import kernel_precision
+from windtunnel.core.hardware import Gpu, all_gpus, mig_slices
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Gain
-from windtunnel.core.results.fix import Fix
+from windtunnel.core.results.fix import Fix, join_fixes
 from windtunnel.core.trace.causes import SyncCause
-from windtunnel.core.trace.entries import Collective, Copy, Entry, LoaderWait, Sync
-from windtunnel.core.trace.notes import Compilation
+from windtunnel.core.trace.entries import BackwardBegins, Collective, Copy, Entry, Launch, LoaderWait, Sync
+from windtunnel.core.trace.notes import Compilation, OptimizerMade
+from windtunnel.core.trace.parallelism import find_parallelism
+from windtunnel.core.trace.shared import Context, Kernel, TensorSpec
 from windtunnel.core.units.numbers import format_bytes, format_seconds
+
+# A larger all-gather is of weights, and not of a metric.
+_MAX_SMALL_BYTES = 1 << 20
+
+
+def unfused_optimizer(job: TracedJob) -> Iterator[Finding]:
+    updates = {each for each in job.launches if _optimizer_file(each.context)}
+    lasts = {each: weights for each in updates if (weights := _updated_weights(each))}
+    kinds = {_optimizer_file(each.context) for each in lasts}
+    made = [note for note in fusable_optimizers(job) if note.class_name.lower().removesuffix("w") in kinds]
+    if not made:
+        return
+    # One kernel stands for all of a step's, in the place of the first.
+    weights = [weight for each in job.window[-1] if type(each) is Launch for weight in lasts.get(each, ())]
+    firsts = [next((each for each in step if type(each) is Launch and each in updates), None) for step in job.window]
+    fused = _fused_update(weights, made[0].class_name, has_momentum=any("mul" in each.kernel.name for each in updates))
+
+    def edit(entry: Entry) -> list[Entry]:
+        if type(entry) is Launch and entry in updates:
+            return [Launch(entry.context, fused)] if any(entry is first for first in firsts) else []
+        return [] if type(entry) is Sync and is_the_updates(entry.context) else [entry]
+
+    sites = {site(each.context) for each in updates}
+    gain = job.gain(
+        edit, lambda lifetime: bool(lifetime.role or site(lifetime.context) not in sites), change="fused-optimizer"
+    )
+    yield Finding(
+        code=Code.UNFUSED_OPTIMIZER,
+        severity=job.severity(gain),
+        message=f"{made[0].class_name} goes over the weights several times. Its fused kernel does so once.",
+        fix=fused_fix(job, made[0]),
+        gain=gain,
+        **at(made[0].stack),
+    )
+
+
+def fusable_optimizers(job: TracedJob) -> list[OptimizerMade]:
+    """Where each is made. A fused kernel refuses sparse gradients."""
+    return [] if job.uses("sparse-gradients") else [made for made in job.trace.of(OptimizerMade) if made.is_fusable]
+
+
+def fused_fix(job: TracedJob, made: OptimizerMade) -> Fix:
+    fix = f"fused=True,  # in {made.class_name}{at_line(made.stack)}, in place of any foreach="
+    is_setting = _is_made_by_trainer(made) and made.class_name == "AdamW"
+    return (
+        find_loop(job)
+        .fix(fix, transformers=['optim="adamw_torch_fused"'] if is_setting else [])
+        .making("fused-optimizer")
+    )
+
+
+def eight_bit_fix(job: TracedJob) -> Fix | None:
+    """The change to an 8-bit optimizer: for torch's Adam and AdamW, where neither weights nor state are sharded."""
+    made = next((note for note in job.trace.of(OptimizerMade) if note.class_name != "SGD"), None)
+    gathered = (each for each in job.in_window() if type(each) is Collective and each.operation == "all_gather")
+    is_sharded = any(each.size_bytes > _MAX_SMALL_BYTES for each in gathered)
+    if not made or is_sharded or job.uses("sparse-gradients"):
+        return None
+    fix = (
+        f"# In place of {made.class_name}{at_line(made.stack)}, with its arguments but fused=:\n"
+        f"optimizer = bitsandbytes.optim.{made.class_name}8bit(...)"
+    )
+    setting = ['optim="adamw_bnb_8bit"'] if _is_made_by_trainer(made) else []
+    both = join_fixes(Fix(code="# pip install bitsandbytes"), find_loop(job).fix(fix, transformers=setting))
+    return both.making("8-bit-optimizer", caution="An 8-bit optimizer rounds its moments, so check the loss.")
+
+
+def is_the_updates(context: Context) -> bool:
+    """Whether a call is part of the update. A scaler's wait for overflow is, since a fused optimizer has none."""
+    return context.phase == "optimizer" or any(frame.file.endswith("grad_scaler.py") for frame in frames(context))
+
+
+def _is_made_by_trainer(made: OptimizerMade) -> bool:
+    stack = made.stack.outwards() if made.stack else ()
+    return any(frame.function == "create_optimizer" and not frame.is_users for frame in stack)
+
+
+def _optimizer_file(context: Context) -> str | None:
+    """`adam` or `sgd`, for what those optimizers of torch's do themselves."""
+    paths = (PurePath(frame.file) for frame in frames(context) if context.phase == "optimizer")
+    own = (path.stem for path in paths if path.parts[-3:-1] == ("torch", "optim"))
+    return next((name for name in own if name in ("adam", "sgd")), None)
+
+
+def _updated_weights(launch: Launch) -> list[TensorSpec]:
+    """What the last kernel of an update writes."""
+    name, alpha = launch.kernel.name, launch.kernel.arguments.get("alpha")
+    is_descent = name.endswith("add_") and isinstance(alpha, float) and copysign(1, alpha) < 0
+    return launch.kernel.outputs if name.endswith("addcdiv_") or is_descent else []
+
+
+def _fused_update(weights: list[TensorSpec], optimizer: str, *, has_momentum: bool) -> Kernel:
+    momentum = ["momentum_buffer_list"] if has_momentum else []
+    states = momentum if optimizer == "SGD" else ["exp_avgs", "exp_avg_sqs"]
+    arguments = dict.fromkeys(["self", "grads", *states], weights)
+    return Kernel(f"aten::_fused_{optimizer.lower()}_", arguments, weights * len(arguments))
+
 
 _SEND = 'x = x.to("cuda", non_blocking=True)'
 _MAKE_IT_THERE = 'x = torch.full(..., device="cuda")  # or keep it in a buffer'
@@ -35,9 +151,10 @@ _MIN_COPY_BYTES = 64 << 10
 _MIN_WAIT_SECONDS = 2e-3
 _MAX_WORKERS = 16
 _STEPS_FOR_A_HABIT = 3
+_UNSPLIT = " Each worker gives all of an iterable data set, unless that splits itself among them."
 
 
-def synchronisation(job: Subject) -> Iterator[Finding]:
+def synchronisation(job: TracedJob) -> Iterator[Finding]:
     waits = _waits_in_every_step(job)
     own = [sync for sync in waits if not owner(sync.context)]
     if not waits:
@@ -62,7 +179,7 @@ def synchronisation(job: Subject) -> Iterator[Finding]:
     )
 
 
-def launch_bound(job: Subject) -> Iterator[Finding]:
+def launch_bound(job: TracedJob) -> Iterator[Finding]:
     has_graphs = any(note.outcome == "no-cuda-graphs" for note in job.trace.of(Compilation))
     if not job.step_seconds or not job.launches or has_graphs:
         return
@@ -85,7 +202,7 @@ def launch_bound(job: Subject) -> Iterator[Finding]:
         )
 
 
-def unpinned_copies(job: Subject) -> Iterator[Finding]:
+def unpinned_copies(job: TracedJob) -> Iterator[Finding]:
     uploads = [entry for entry in job.in_window() if type(entry) is Copy and entry.to_device]
     slow = [each for each in uploads if each.blocking or not each.pinned]
     size_bytes = sum(each.size_bytes for each in slow) / len(job.window)
@@ -113,7 +230,7 @@ def unpinned_copies(job: Subject) -> Iterator[Finding]:
         )
 
 
-def starving_loader(job: Subject) -> Iterator[Finding]:
+def starving_loader(job: TracedJob) -> Iterator[Finding]:
     """The report's step time leaves the loader out, so this gain is on top of it."""
     step, starved, loader = job.time.step_seconds, job.time.starved_step_seconds, find_loader(job)
     wait = median(sum(entry.seconds for entry in each if type(entry) is LoaderWait) for each in job.window)
@@ -129,8 +246,7 @@ def starving_loader(job: Subject) -> Iterator[Finding]:
         severity="info" if workers else job.severity(gain),
         message=f"A step takes {format_seconds(step)}, and waits {format_seconds(wait)} for a loader with "
         f"{workers or 'no'} workers. The wait was measured on this machine's CPU."
-        + " Each worker gives all of an iterable data set, unless that splits itself among them."
-        * loader.is_iterable,
+        + (_UNSPLIT if loader.is_iterable else ""),
         fix=find_loop(job).fix(
             f"num_workers={wanted},  # in this DataLoader", transformers=[f"dataloader_num_workers={wanted}"]
         ),
@@ -139,7 +255,7 @@ def starving_loader(job: Subject) -> Iterator[Finding]:
     )
 
 
-def _copy_fix(job: Subject, copy: Copy) -> Fix:
+def _copy_fix(job: TracedJob, copy: Copy) -> Fix:
     loop, loader = find_loop(job), find_loader(job)
     pin = f"pin_memory=True,  # in the DataLoader{at_line(loader.stack)}" if loader else "x = x.pin_memory()"
     # Lightning's own copies do not block.
@@ -150,7 +266,7 @@ def _copy_fix(job: Subject, copy: Copy) -> Fix:
     return loop.fix("\n".join(lines), transformers=settings)
 
 
-def _waits_in_every_step(job: Subject) -> list[Sync]:
+def _waits_in_every_step(job: TracedJob) -> list[Sync]:
     """A line that waits only now and then, to log, is as it should be."""
 
     def waits_in(entries: Iterable[Entry]) -> list[Sync]:
@@ -162,4 +278,179 @@ def _waits_in_every_step(job: Subject) -> list[Sync]:
     return [sync for sync in waits_in(job.in_window()) if sync.context.source() in always]
 
 
-RULES = (synchronisation, launch_bound, unpinned_copies, starving_loader)
+# Some of the last bucket is always exposed, so a little is no flaw.
+_NOTICEABLE_SHARE = 0.01
+_NO_SYNC = Fix(code="with model.no_sync():  # forward and backward of all but the last batch")
+_HOOKS = "from torch.distributed.algorithms.ddp_comm_hooks import default_hooks"
+
+
+def exposed_communication(job: TracedJob) -> Iterator[Finding]:
+    collectives = [entry for entry in job.in_window() if type(entry) is Collective]
+    whole = job.gain(dropping(lambda entry: type(entry) is Collective)) if collectives else None
+    if not whole or not whole.step_seconds or (whole.step_share or 0) < _NOTICEABLE_SHARE:
+        return
+    sizes: Counter[str] = Counter()
+    for each in collectives:
+        sizes[each.operation] += each.size_bytes
+    operation = sizes.most_common(1)[0][0]
+    largest = max((each for each in collectives if each.operation == operation), key=lambda each: each.size_bytes)
+    remedy, fix, edit = _remedy(job, largest)
+    gain = job.gain(edit) if edit else None
+    yield Finding(
+        code=Code.EXPOSED_COMMUNICATION,
+        severity=job.severity(gain) if gain else "info",
+        message=f"The GPU waits {format_seconds(whole.step_seconds)} a step ({whole.step_share:.0%}) for collectives, "
+        f"mostly {operation}. {remedy}",
+        fix=fix,
+        gain=gain,
+        **at(largest.context.stack),
+    )
+
+
+def _remedy(job: TracedJob, largest: Collective) -> tuple[str, Fix | None, Edit | None]:
+    """In words, as code and as an edit."""
+    tensor_groups = find_parallelism(job.window, 1).tensor_groups
+    # What tensor-parallel ranks exchange is activations, which every micro-batch needs.
+    collectives = [each for each in job.in_window() if type(each) is Collective and each.ranks not in tensor_groups]
+    if largest.ranks in tensor_groups:
+        return "Tensor-parallel ranks exchange activations in each layer, which needs a fast link.", None, None
+    sums = [each for each in collectives if each.operation == "all_reduce" and each.context.phase == "backward"]
+    dtype = best_half(job.gpu) or "float16"
+    if sums and _uses_ddp(job):
+        if early := _before_the_last_backward(job, set(sums)):
+            return "Gradients are summed after every micro-batch, and once a step would do.", _NO_SYNC, _without(early)
+        if largest in sums and _has_fp32_gradients(job, sums) and (fix := _compression_fix(job, dtype)):
+            return "Gradients travel in fp32. Half the bytes would do, or a larger batch.", fix, _halving(sums)
+    halves = any(each.kernel.flops and each.kernel.outputs[0].item_bytes == 2 for each in job.launches)
+    shards = [each for each in collectives if each.operation in ("all_gather", "reduce_scatter")]
+    if largest in shards and not halves and best_half(job.gpu) and (fix := _sharded_fix(job, largest, dtype)):
+        return "Weights and gradients travel in fp32.", fix, _halving(shards)
+    return "A larger batch on each GPU would hide more of it, and so would a faster link.", None, None
+
+
+def _uses_ddp(job: TracedJob) -> bool:
+    """DeepSpeed and loops that sum gradients by hand have neither its `no_sync` nor its hooks."""
+    contexts = {each.context for each in job.launches}
+    return any(frame.file.endswith("/nn/parallel/distributed.py") for each in contexts for frame in frames(each))
+
+
+def _compression_fix(job: TracedJob, dtype: str) -> Fix | None:
+    """transformers' Trainer has no setting for it."""
+    loop, hook = find_loop(job), f"default_hooks.{half_name(dtype)}_compress_hook"
+    if loop.library == "lightning":
+        return Fix(code=f"{_HOOKS}\n# In the DDPStrategy of the Trainer{at_line(loop.stack)}:\nddp_comm_hook={hook},")
+    return None if loop.library else Fix(code=f"{_HOOKS}\nmodel.register_comm_hook(None, {hook})")
+
+
+def _sharded_fix(job: TracedJob, collective: Collective, dtype: str) -> Fix | None:
+    files = [frame.file for frame in collective.context.stack.outwards()] if collective.context.stack else []
+    if not any("/distributed/fsdp/" in file for file in files):
+        return None
+    is_newer = any("/_fully_shard/" in file for file in files)
+    argument, policy = ("mp_policy", "MixedPrecisionPolicy") if is_newer else ("mixed_precision", "MixedPrecision")
+    lines = [
+        f"from torch.distributed.fsdp import {policy}",
+        f"# In each call of {'fully_shard' if is_newer else 'FullyShardedDataParallel'}:",
+        f"{argument}={policy}(param_dtype=torch.{dtype}),",
+    ]
+    if dtype == "float16":
+        lines.append(scaler_code(job) if is_newer else "# fp16 also needs fsdp's ShardedGradScaler.")
+    return find_loop(job).in_precision("\n".join(lines), half_name(dtype)).making(half_name(dtype))
+
+
+def _before_the_last_backward(job: TracedJob, sums: set[Collective]) -> list[Collective]:
+    """The all-reduces of each step's earlier backward passes, where the last repeats them."""
+    found = []
+    for step in job.window:
+        passes: list[list[Collective]] = []
+        for entry in step:
+            if type(entry) is BackwardBegins:
+                passes.append([])
+            elif type(entry) is Collective and entry in sums:
+                passes[-1:] = [[*each, entry] for each in passes[-1:]]
+        sizes = [[each.size_bytes for each in group] for group in passes]
+        found += [each for group, same in zip(passes[:-1], sizes, strict=False) if same == sizes[-1] for each in group]
+    return found
+
+
+def _has_fp32_gradients(job: TracedJob, sums: list[Collective]) -> bool:
+    """Whether as many bytes are summed as fp32 gradients take, so that no hook has halved them."""
+    summed = sum(each.size_bytes for each in sums) / len(job.window)
+    updates = (each.kernel for each in job.launches if each.context.phase == "optimizer")
+    is_fp32 = any(tensor.dtype == "float32" and tensor.shape for kernel in updates for tensor in kernel.outputs[:1])
+    weights = sum(
+        lifetime.size_bytes
+        for lifetime in job.lifetimes
+        if lifetime.role == "parameters" and lifetime.end == len(job.trace)
+    )
+    return is_fp32 and 0.75 * weights < summed < 1.25 * weights
+
+
+def _without(entries: list[Collective]) -> Edit:
+    identities = set(map(id, entries))  # The last micro-batch's are equal to these, and stay.
+    return dropping(lambda entry: id(entry) in identities)
+
+
+def _halving(entries: list[Collective]) -> Edit:
+    halved = {each: each._replace(size_bytes=each.size_bytes // 2) for each in entries}
+    return lambda entry: [halved.get(entry, entry) if type(entry) is Collective else entry]
+
+
+_SMALL_SHARE = 0.25
+_HEADROOM, _MAX_SLOWDOWN, _MAX_PRICE_SHARE = 1.2, 1.25, 0.5
+
+
+def smaller_card_would_do(job: TracedJob) -> Iterator[Finding]:
+    memory, gpu = job.memory, job.gpu
+    is_small = memory.fits and memory.needed_bytes < _SMALL_SHARE * memory.capacity_bytes
+    if not is_small or not job.step_seconds or any(type(entry) is Collective for entry in job.in_window()):
+        return
+    # A calibration holds for one card, so cards are compared without it.
+    plain = Gpu(**{name: value for name, value in asdict(gpu).items() if name in Gpu.__struct_fields__})
+    job = job if type(gpu) is Gpu else dataclasses.replace(job, gpu=plain)
+    piece = next((each for each in mig_slices(plain)[:-1] if _slowdown(job, each)), None)
+    card, cost_share = _cheaper_card(job)
+    if better := card or piece:
+        options = [f"the cheaper {card.id}"] if card else []
+        options += [f"the MIG slice {piece.id.partition(':')[2]}"] if piece else []
+        yield Finding(
+            code=Code.SMALLER_CARD_WOULD_DO,
+            severity="info",  # The script is not at fault.
+            message=f"The job needs {format_bytes(memory.needed_bytes)} and would run about as fast on "
+            f"{', or on '.join(options)}.",
+            fix=Fix("", f"windtunnel run --gpu {better.id} ...").making("gpu", better.id),
+            gain=Gain(cost_share=cost_share) if card else None,
+        )
+
+
+def _cheaper_card(job: TracedJob) -> tuple[Gpu | None, float]:
+    """The cheapest that keeps up, and the share of the cost that it saves. A bare --price is this card's alone."""
+    others = dataclasses.replace(job.prices, given={name: rate for name, rate in job.prices.given.items() if name})
+    if (own := job.prices.price_of(job.gpu)) and own.per_gpu_hour:
+        priced = [(price.per_gpu_hour, card) for card in all_gpus() if (price := others.price_of(card))]
+        for rate, card in sorted(priced, key=lambda pair: pair[0]):
+            if rate <= _MAX_PRICE_SHARE * own.per_gpu_hour and (slowdown := _slowdown(job, card)):
+                return card, 1 - slowdown * rate / own.per_gpu_hour
+    return None, 0
+
+
+def _slowdown(job: TracedJob, card: Gpu) -> float | None:
+    """None where the card is too small or too slow, or would not take the same kernels."""
+    has_flash = card.compute_capability >= (8, 0) or job.gpu.compute_capability < (8, 0)
+    if card.capacity_bytes < _HEADROOM * job.memory.needed_bytes or not has_flash or not job.step_seconds:
+        return None
+    if any(kernel_precision(each.kernel, card) != kernel_precision(each.kernel, job.gpu) for each in products(job)):
+        return None
+    seconds = job.seconds_after(lambda entry: [entry], card)
+    return seconds / job.step_seconds if seconds and seconds <= _MAX_SLOWDOWN * job.step_seconds else None
+
+
+RULES = (
+    synchronisation,
+    launch_bound,
+    unpinned_copies,
+    starving_loader,
+    unfused_optimizer,
+    exposed_communication,
+    smaller_card_would_do,
+)

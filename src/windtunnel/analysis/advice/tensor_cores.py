@@ -4,23 +4,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from windtunnel.analysis.advice.arithmetic import (
+from windtunnel.analysis.advice.attention import Fusion, find_unfused, lacks_bf16
+from windtunnel.analysis.advice.edits import HALVES, cast, channels_last, padded, retyped, swapping, with_tensors
+from windtunnel.analysis.advice.job import TracedJob, at, find_loop, heaviest, model_call, owner, site
+from windtunnel.analysis.advice.precision import (
+    autocast_fix,
     best_half,
     has_tensor_cores,
     model_products,
     products,
+    scaler_code,
+    scales_the_loss,
     short_name,
+    size_under_autocast,
+    size_with_fp32_weights,
+    trains_half_weights,
     why_not,
+    with_autocast,
 )
-from windtunnel.analysis.advice.attention_calls import find_unfused
-from windtunnel.analysis.advice.autocast import autocast_fix, size_under_autocast, with_autocast
-from windtunnel.analysis.advice.edits import HALVES, cast, channels_last, padded, retyped, swapping, with_tensors
-from windtunnel.analysis.advice.fusion import Fusion, lacks_bf16
-from windtunnel.analysis.advice.loop import find_loop
-from windtunnel.analysis.advice.places import at, heaviest, model_call, owner, site
-from windtunnel.analysis.advice.scaling import scaler_code, scales_the_loss, size_with_fp32_weights, trains_half_weights
-from windtunnel.analysis.advice.subject import Subject
-from windtunnel.analysis.memory.lifetimes import Life
+from windtunnel.analysis.memory.lifetimes import Lifetime
 from windtunnel.analysis.timing.card import operand_dtype
 from windtunnel.core.results.advice import Reason
 from windtunnel.core.results.codes import Code
@@ -40,7 +42,7 @@ fits = lambda layer, name: all(n % 16 == 0 for n in layer.weight.shape)
 to_fp8(model, module_filter_fn=fits).compile()"""
 
 
-def no_mixed_precision(job: Subject) -> Iterator[Finding]:
+def no_mixed_precision(job: TracedJob) -> Iterator[Finding]:
     dtype, multiplied = best_half(job.gpu), model_products(job)
     in_fp32 = [each for each in multiplied if operand_dtype(each.kernel) == "float32"]
     # Where some products are in 16 bits, the script has autocast, and leaves the others out on purpose.
@@ -59,7 +61,7 @@ def no_mixed_precision(job: Subject) -> Iterator[Finding]:
         )
 
 
-def tf32_off(job: Subject) -> Iterator[Finding]:
+def tf32_off(job: TracedJob) -> Iterator[Finding]:
     slow = _missing_for(job, "tf32-off")
     if _is_noticeable(job, slow):
         faster = {each: [replace(each.kernel, switches=each.kernel.switches | {"tf32": True})] for each in slow}
@@ -78,7 +80,7 @@ def tf32_off(job: Subject) -> Iterator[Finding]:
         )
 
 
-def double_precision(job: Subject) -> Iterator[Finding]:
+def double_precision(job: TracedJob) -> Iterator[Finding]:
     if doubles := [each for each in products(job) if operand_dtype(each.kernel) == "float64"]:
         gain = job.gain(swapping({each: [retyped(each.kernel, ["float64"], "float32")] for each in job.launches}))
         yield Finding(
@@ -91,7 +93,7 @@ def double_precision(job: Subject) -> Iterator[Finding]:
         )
 
 
-def precision_not_on_card(job: Subject) -> Iterator[Finding]:
+def precision_not_on_card(job: TracedJob) -> Iterator[Finding]:
     lacking = [each for each in _missing_for(job, "card-lacks-precision") if operand_dtype(each.kernel) == "bfloat16"]
     if lacking := [each for each in lacking if each.context.phase != "optimizer"]:
         halves = {each: [retyped(each.kernel, ["bfloat16"], "float16")] for each in job.launches}
@@ -99,8 +101,8 @@ def precision_not_on_card(job: Subject) -> Iterator[Finding]:
         fusion = Fusion(job, unfused)
         widens = trains_half_weights(job)
 
-        def resize(life: Life) -> float:
-            return fusion.resize(life) * (size_with_fp32_weights(job, life) if widens else 1)
+        def resize(lifetime: Lifetime) -> float:
+            return fusion.resize(lifetime) * (size_with_fp32_weights(job, lifetime) if widens else 1)
 
         gain = job.gain(swapping(halves | fusion.kernels()), resize if unfused or widens else None, change="fp16")
         yield Finding(
@@ -115,7 +117,7 @@ def precision_not_on_card(job: Subject) -> Iterator[Finding]:
         )
 
 
-def no_tensor_cores(job: Subject) -> Iterator[Finding]:
+def no_tensor_cores(job: TracedJob) -> Iterator[Finding]:
     if halves := [each for each in _missing_for(job, "no-tensor-cores") if operand_dtype(each.kernel) in HALVES]:
         yield Finding(
             code=Code.NO_TENSOR_CORES,
@@ -125,7 +127,7 @@ def no_tensor_cores(job: Subject) -> Iterator[Finding]:
         )
 
 
-def misaligned_sizes(job: Subject) -> Iterator[Finding]:
+def misaligned_sizes(job: TracedJob) -> Iterator[Finding]:
     odd = {each: sizes for each in products(job) if (sizes := _odd_sizes(job, each.kernel))}
     while _is_noticeable(job, list(odd)):
         launch = heaviest(job, odd)
@@ -148,7 +150,7 @@ def misaligned_sizes(job: Subject) -> Iterator[Finding]:
         odd = {each: sizes for each, sizes in odd.items() if size not in sizes}
 
 
-def channels_first(job: Subject) -> Iterator[Finding]:
+def channels_first(job: TracedJob) -> Iterator[Finding]:
     convolutions = [each for each in products(job) if _is_transposed_for_tensor_cores(job, each.kernel)]
     if _is_noticeable(job, convolutions):
         edit = swapping({each: [with_tensors(each.kernel, channels_last)] for each in job.launches})
@@ -166,7 +168,7 @@ def channels_first(job: Subject) -> Iterator[Finding]:
         )
 
 
-def fp16_without_scaler(job: Subject) -> Iterator[Finding]:
+def fp16_without_scaler(job: TracedJob) -> Iterator[Finding]:
     backward = [each for each in products(job) if each.context.phase == "backward"]
     in_fp16 = [each for each in backward if operand_dtype(each.kernel) == "float16"]
     if in_fp16 and job.steps.kind == "optimizer" and job.steps.ends and not scales_the_loss(job):
@@ -182,7 +184,7 @@ def fp16_without_scaler(job: Subject) -> Iterator[Finding]:
         )
 
 
-def fp8_would_pay(job: Subject) -> Iterator[Finding]:
+def fp8_would_pay(job: TracedJob) -> Iterator[Finding]:
     large = [each for each in products(job) if _suits_fp8(each.kernel)] if has_tensor_cores(job.gpu, _FP8) else []
     if large and any(each.context.phase == "backward" for each in large):
         gain = job.gain(swapping({each: _in_fp8(each.kernel) for each in large}))
@@ -197,7 +199,7 @@ def fp8_would_pay(job: Subject) -> Iterator[Finding]:
             )
 
 
-def _padding_code(job: Subject, launch: Launch, size: int, better: int) -> str:
+def _padding_code(job: TracedJob, launch: Launch, size: int, better: int) -> str:
     """Weights that are loaded have their own sizes, so a library's model must be resized after that."""
     tables = (each.kernel.arguments.get("num_weights") for each in job.launches)
     if owner(launch.context) == "transformers" and size in tables:
@@ -205,7 +207,7 @@ def _padding_code(job: Subject, launch: Launch, size: int, better: int) -> str:
     return f"size = {better}  # in place of {size}: pad the vocabulary, width or length"
 
 
-def _missing_for(job: Subject, reason: Reason) -> list[Launch]:
+def _missing_for(job: TracedJob, reason: Reason) -> list[Launch]:
     """Without the math backend's products, which are another rule's."""
     math = {site(each.context) for each in job.launches if each.kernel.backend == "math"}
     return [
@@ -213,15 +215,15 @@ def _missing_for(job: Subject, reason: Reason) -> list[Launch]:
     ]
 
 
-def _math_attention_only(job: Subject, launches: list[Launch]) -> bool:
+def _math_attention_only(job: TracedJob, launches: list[Launch]) -> bool:
     return all(each.kernel.backend == "math" for each in launches if each.context.phase != "backward")
 
 
-def _is_noticeable(job: Subject, launches: list[Launch]) -> bool:
+def _is_noticeable(job: TracedJob, launches: list[Launch]) -> bool:
     return bool(launches) and job.seconds_in(launches) >= _NOTICEABLE_SHARE * job.busy_seconds
 
 
-def _odd_sizes(job: Subject, kernel: Kernel) -> set[int]:
+def _odd_sizes(job: TracedJob, kernel: Kernel) -> set[int]:
     """The lengths of rows in memory that break the 16-byte alignment of a matmul on Tensor Cores."""
     if kernel.name not in ("mm", "addmm") or why_not(kernel, job.gpu):
         return set()
@@ -230,7 +232,7 @@ def _odd_sizes(job: Subject, kernel: Kernel) -> set[int]:
     return {size for size, each in rows if size * each.item_bytes % 16 and size in each.stride}
 
 
-def _is_transposed_for_tensor_cores(job: Subject, kernel: Kernel) -> bool:
+def _is_transposed_for_tensor_cores(job: TracedJob, kernel: Kernel) -> bool:
     if not kernel.name.startswith("convolution") or operand_dtype(kernel) not in HALVES or why_not(kernel, job.gpu):
         return False
     image, weight = kernel.arguments["input"], kernel.arguments["weight"]

@@ -22,7 +22,7 @@ from windtunnel.core.units.numbers import format_bytes, quoted
 
 FLOPS_PER_PARAMETER_AND_TOKEN = 6
 """Two forward and four backward (Kaplan et al., arXiv 2001.08361)."""
-MOST_GPUS = 10_000_000
+MAX_GPUS = 10_000_000
 _FLOPS_RANGE = 1.0, 1e40
 
 
@@ -52,7 +52,7 @@ class Formula:
             work = flops or self.most_flops(count, budget=budget)
             return bool(count >= self.least_gpus and work and deadline and self.bill(work, count).seconds <= deadline)
 
-        if not (gpu_count := gpu_count or fewest(is_on_time, MOST_GPUS)):
+        if not (gpu_count := gpu_count or fewest(is_on_time, MAX_GPUS)):
             return None
         flops = flops or self.most_flops(gpu_count, budget=budget, deadline_seconds=deadline)
         return Answer(flops, gpu_count, self.bill(flops, gpu_count)) if flops else None
@@ -120,8 +120,8 @@ def ask(
             "Say how much work it is: --flops 5.88e23, or --params 7B --tokens 1T. "
             "To find how much can be done, give --budget, or --deadline and --gpus."
         )
-    if gpu_count and gpu_count > MOST_GPUS:
-        raise InputError(f"--gpus: at most {MOST_GPUS:,}.")
+    if gpu_count and gpu_count > MAX_GPUS:
+        raise InputError(f"--gpus: at most {MAX_GPUS:,}.")
     if peak_tflops is None:
         gpu = gpu or find_gpu(DEFAULT_GPU)
         precision, peak_tflops = _peak_of(gpu, precision)

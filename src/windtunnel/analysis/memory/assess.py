@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from windtunnel.analysis.memory.lifetimes import Life, Replay, least_reserved_bytes, list_lives, replay
+from windtunnel.analysis.memory.lifetimes import Lifetime, Replay, least_reserved_bytes, list_lives, replay
 from windtunnel.core.allocator import Block, CachingAllocator
 from windtunnel.core.allocator.settings import MIN_BLOCK_BYTES, round_up
 from windtunnel.core.hardware import Gpu
@@ -20,51 +20,53 @@ from windtunnel.core.trace.trace import Trace
 
 
 class Holding(NamedTuple):
-    life: Life
+    lifetime: Lifetime
     size_bytes: int
     """After the allocator's rounding."""
     category: str
 
 
-def holdings(trace: Trace, lives: Sequence[Life], played: Replay, span: range) -> Iterator[Holding]:
+def holdings(trace: Trace, lifetimes: Sequence[Lifetime], played: Replay, span: range) -> Iterator[Holding]:
     """The blocks that are alive at some position of the span."""
     backwards = trace.positions(BackwardBegins)
-    for life in lives:
-        if life.start < span.stop and life.end > span.start and life.id in played.block_bytes:
-            category = life.role or _categorise(life, trace.steps, backwards, is_freed=life.end < len(trace))
-            yield Holding(life, played.block_bytes[life.id], category)
+    for lifetime in lifetimes:
+        if lifetime.start < span.stop and lifetime.end > span.start and lifetime.id in played.block_bytes:
+            category = lifetime.role or _categorise(
+                lifetime, trace.steps, backwards, is_freed=lifetime.end < len(trace)
+            )
+            yield Holding(lifetime, played.block_bytes[lifetime.id], category)
 
 
-def _categorise(life: Life, steps: Steps, backwards: list[int], *, is_freed: bool) -> str:
-    context = life.context
-    if life.use != "tensor":
-        return "other" if life.use == "workspace" else "temporaries"
-    is_from_set_up = not is_freed and not context.module and steps.number_at(life.start) == 1
-    if is_from_set_up or _count_within(steps.ends, life) > 1:
+def _categorise(lifetime: Lifetime, steps: Steps, backwards: list[int], *, is_freed: bool) -> str:
+    context = lifetime.context
+    if lifetime.use != "tensor":
+        return "other" if lifetime.use == "workspace" else "temporaries"
+    is_from_set_up = not is_freed and not context.module and steps.number_at(lifetime.start) == 1
+    if is_from_set_up or _count_within(steps.ends, lifetime) > 1:
         return "other"
     if context.phase != "forward":
         return "activations" if context.phase == "recompute" else "temporaries"
     is_inference = bool(context.module) and not (context.grad_enabled and backwards)
-    return "activations" if is_inference or _count_within(backwards, life) else "temporaries"
+    return "activations" if is_inference or _count_within(backwards, lifetime) else "temporaries"
 
 
-def _count_within(positions: list[int], life: Life) -> int:
-    return bisect_left(positions, life.end) - bisect_left(positions, life.start)
+def _count_within(positions: list[int], lifetime: Lifetime) -> int:
+    return bisect_left(positions, lifetime.end) - bisect_left(positions, lifetime.start)
 
 
 _LISTED = 20
 
 
 def break_down(
-    trace: Trace, lives: Sequence[Life], played: Replay
+    trace: Trace, lifetimes: Sequence[Lifetime], played: Replay
 ) -> tuple[Categories, list[ModuleShare], list[LineShare]]:
     categories: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     lines: Counter[tuple[str | None, int | None]] = Counter()
-    for each in holdings(trace, lives, played, range(played.peak_position, played.peak_position + 1)):
+    for each in holdings(trace, lifetimes, played, range(played.peak_position, played.peak_position + 1)):
         categories[f"{each.category}_bytes"] += each.size_bytes
-        modules[without_indices(each.life.module)] += each.size_bytes
-        lines[each.life.context.source()] += each.size_bytes
+        modules[without_indices(each.lifetime.module)] += each.size_bytes
+        lines[each.lifetime.context.source()] += each.size_bytes
     cache = played.allocator.peak_reserved_bytes - played.allocator.peak_allocated_bytes
     return (
         Categories(**categories, cache_bytes=cache),
@@ -73,9 +75,9 @@ def break_down(
     )
 
 
-def find_growth(lives: Sequence[Life], steps: Steps, room_bytes: int, failed_step: int | None) -> Growth | None:
-    """`room_bytes` is what the card has to spare at the end of the trace."""
-    held = _held_at_ends(lives, steps.ends[1:][-WINDOW_STEPS:])
+def find_growth(lifetimes: Sequence[Lifetime], steps: Steps, room_bytes: int, failed_step: int | None) -> Growth | None:
+    """Memory that piles up from step to step. `room_bytes` is what the card has to spare at the end of the trace."""
+    held = _held_at_ends(lifetimes, steps.ends[1:][-WINDOW_STEPS:])
     rate = growth_per_step([sum(each.values()) for each in held])
     if not rate:
         return None
@@ -89,11 +91,11 @@ def find_growth(lives: Sequence[Life], steps: Steps, room_bytes: int, failed_ste
     return Growth(bytes_per_step=round(rate), overflow_step=overflow_step, file=file, line=line)
 
 
-def _held_at_ends(lives: Sequence[Life], ends: list[int]) -> list[Counter[Context]]:
+def _held_at_ends(lifetimes: Sequence[Lifetime], ends: list[int]) -> list[Counter[Context]]:
     held: list[Counter[Context]] = [Counter() for _ in ends]
-    for life in lives:
-        for each in held[bisect_right(ends, life.start) : bisect_right(ends, life.end)]:
-            each[life.context] += round_up(life.size_bytes, MIN_BLOCK_BYTES)
+    for lifetime in lifetimes:
+        for each in held[bisect_right(ends, lifetime.start) : bisect_right(ends, lifetime.end)]:
+            each[lifetime.context] += round_up(lifetime.size_bytes, MIN_BLOCK_BYTES)
     return held
 
 
@@ -110,7 +112,7 @@ def usable_bytes(gpu: Gpu) -> int:
 
 
 def assess_memory(trace: Trace, gpu: Gpu, failure_position: int | None = None) -> Memory:
-    """`failure_position` is the allocation that a real card would refuse and the script not recover from."""
+    """The memory section. `failure_position` is the allocation that a real card would refuse, ending the script."""
     played = replay(trace, usable_bytes(gpu), gpu.capacity_bytes)
     allocator = played.allocator
     failure = None if failure_position is None else _moment(trace, failure_position)
@@ -119,8 +121,8 @@ def assess_memory(trace: Trace, gpu: Gpu, failure_position: int | None = None) -
         needed = min(needed, least_reserved_bytes(trace, gpu.capacity_bytes))
     nccl_bytes = sum(entry.size_bytes for entry in trace.of(NcclMemory))
     room = min(usable_bytes(gpu) - nccl_bytes, allocator.allowed_bytes or gpu.capacity_bytes) - needed
-    lives = list_lives(trace)
-    by_category, by_module, by_line = break_down(trace, lives, played)
+    lifetimes = list_lives(trace)
+    by_category, by_module, by_line = break_down(trace, lifetimes, played)
     return Memory(
         fits=failure is None,
         peak_allocated_bytes=allocator.peak_allocated_bytes,
@@ -135,7 +137,7 @@ def assess_memory(trace: Trace, gpu: Gpu, failure_position: int | None = None) -
         by_category=by_category,
         by_module=by_module,
         by_line=by_line,
-        growth=find_growth(lives, trace.steps, room, failure.step if failure else None),
+        growth=find_growth(lifetimes, trace.steps, room, failure.step if failure else None),
     )
 
 
@@ -151,15 +153,15 @@ _SAMPLES = 240
 
 
 def profile_step(trace: Trace, gpu: Gpu) -> list[MemorySample]:
-    """Of the step that holds the peak. Its allocations fall into equal stretches, and each gives its fullest moment."""
+    """Memory through the step that holds the peak: the fullest moment in each equal stretch of its allocations."""
     played = replay(trace, usable_bytes(gpu), gpu.capacity_bytes)
     bounds, step = [0, *trace.steps.ends, len(trace)], trace.steps.number_at(played.peak_position)
     span = range(bounds[step - 1], bounds[step])
     held: Counter[str] = Counter()
     changes: defaultdict[int, list[tuple[str, int]]] = defaultdict(list)
     for each in holdings(trace, list_lives(trace), played, span):
-        changes[max(each.life.start, span.start)].append((f"{each.category}_bytes", each.size_bytes))
-        changes[each.life.end].append((f"{each.category}_bytes", -each.size_bytes))
+        changes[max(each.lifetime.start, span.start)].append((f"{each.category}_bytes", each.size_bytes))
+        changes[each.lifetime.end].append((f"{each.category}_bytes", -each.size_bytes))
     count = sum(type(trace[position]) is Alloc for position in span)
     fullest: dict[int, tuple[int, MemorySample]] = {}
     seen = 0

@@ -15,7 +15,7 @@ from windtunnel.core.trace.trace import Trace
 
 
 @dataclass(eq=False, slots=True)
-class Life:
+class Lifetime:
     id: int
     use: Use
     context: Context
@@ -33,36 +33,38 @@ class Life:
         return self.start <= position < self.end
 
 
-def list_lives(trace: Trace) -> list[Life]:
-    lives: dict[int, Life] = {}
-    unwritten: list[Life] = []
+def list_lives(trace: Trace) -> list[Lifetime]:
+    lifetimes: dict[int, Lifetime] = {}
+    unwritten: list[Lifetime] = []
     for position, entry in enumerate(trace):
         if type(entry) is Alloc and entry.outcome != "refused":
             context, size = entry.context, entry.size_bytes
-            lives[entry.id] = Life(entry.id, entry.use, context, size, position, len(trace), context.module)
+            lifetimes[entry.id] = Lifetime(entry.id, entry.use, context, size, position, len(trace), context.module)
             if entry.use != "workspace":
-                unwritten.append(lives[entry.id])
+                unwritten.append(lifetimes[entry.id])
         elif type(entry) is Launch:
             for each in unwritten:
                 is_its = each.context is entry.context or _line(each.context) == _line(entry.context)
                 each.kernel = entry.kernel if is_its else None
             unwritten.clear()
-        elif type(entry) is Free and entry.id in lives:
-            lives[entry.id].end = position
-        elif type(entry) is Tag and (life := lives.get(entry.id)) and not life.role:
-            life.role, life.module = entry.role, entry.module
-    return list(lives.values())
+        elif type(entry) is Free and entry.id in lifetimes:
+            lifetimes[entry.id].end = position
+        elif type(entry) is Tag and (lifetime := lifetimes.get(entry.id)) and not lifetime.role:
+            lifetime.role, lifetime.module = entry.role, entry.module
+    return list(lifetimes.values())
 
 
 def find_peak(
-    lives: Sequence[Life], resize: Callable[[Life], float] = lambda _: 1, starts: Mapping[Life, int] | None = None
+    lifetimes: Sequence[Lifetime],
+    resize: Callable[[Lifetime], float] = lambda _: 1,
+    starts: Mapping[Lifetime, int] | None = None,
 ) -> tuple[int, int]:
     """The most bytes alive at once, and a position at which they are. `starts` moves the beginnings of some."""
     changes: Counter[int] = Counter()
-    for life in lives:
-        size = round(life.size_bytes * resize(life))
-        changes[starts.get(life, life.start) if starts else life.start] += size
-        changes[life.end] -= size
+    for lifetime in lifetimes:
+        size = round(lifetime.size_bytes * resize(lifetime))
+        changes[starts.get(lifetime, lifetime.start) if starts else lifetime.start] += size
+        changes[lifetime.end] -= size
     positions = sorted(changes)
     return max(zip(accumulate(changes[each] for each in positions), positions, strict=True), default=(0, 0))
 
@@ -86,7 +88,7 @@ Watcher = Callable[[CachingAllocator, log.Entry, Block | None], None]
 
 
 def replay(trace: Trace, limit_bytes: int, total_bytes: int, watch: Watcher | None = None) -> Replay:
-    """As it went in the rehearsal."""
+    """The allocations played through the allocator, as they went in the rehearsal."""
     return _play(trace, _allocator(trace, limit_bytes, total_bytes), watch, is_squeezed=False)
 
 

@@ -27,7 +27,7 @@ class Architecture(msgspec.Struct, frozen=True):
 
 
 def architecture_of(capability: tuple[int, int]) -> Architecture:
-    """A capability that the table lacks is taken for the nearest one before it."""
+    """The architecture of a compute capability. One that the table lacks is taken for the nearest before it."""
     table = _table()
     return next((each for each in reversed(table) if tuple(map(int, each.since.split("."))) <= capability), table[0])
 
@@ -53,7 +53,7 @@ class Precision(NamedTuple):
 
 
 def operand_dtype(kernel: Kernel) -> str:
-    """Of what a matrix product, convolution or attention call multiplies."""
+    """The dtype of what a matrix product, convolution or attention call multiplies."""
     operands = [each for each in kernel.inputs if each.on_device] or kernel.outputs
     # A bias, a scale or a mask may have another dtype than the operands that are multiplied.
     matrices = [each for each in operands if len(each.shape) >= 2 and each.dtype != "bool"] or operands
@@ -61,7 +61,7 @@ def operand_dtype(kernel: Kernel) -> str:
 
 
 def kernel_precision(kernel: Kernel, gpu: Gpu) -> Precision:
-    """Only matrix products reach the Tensor Cores. All else in 16 bits is computed in fp32."""
+    """The unit and precision of a kernel. Only products reach the Tensor Cores: all else in 16 bits runs in fp32."""
     dtype = operand_dtype(kernel)
     if not kernel.flops or is_depthwise(kernel):
         return Precision("cuda-cores", "fp64" if _PRECISIONS.get(dtype) == "fp64" else "fp32")

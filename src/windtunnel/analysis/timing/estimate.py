@@ -84,7 +84,7 @@ _FP32 = Precision("cuda-cores", "fp32")
 
 
 def kernel_seconds(kernel: Kernel, gpu: Gpu) -> float:
-    """On the device. Where the card's specification lacks a rate, a typical one stands in."""
+    """A kernel's time on the device. Where the card's specification lacks a rate, a typical one stands in."""
     card = Card.of(gpu)
     return device_seconds(kernel, card) * card.time_scale
 

@@ -102,7 +102,7 @@ class Placed(NamedTuple):
 
 
 class Timeline:
-    """`main` is the stream with most of the kernels. It pays for the SMs that the others take."""
+    """The host and its streams through time. `main` has most of the kernels, and pays for the SMs that others take."""
 
     def __init__(self, main: int, scale: Scale) -> None:
         self._main, self._scale = main, scale

@@ -26,6 +26,7 @@ class Source:
 
 _ORDERED_WORK = "results = list(pool.map(work, items))  # keeps the order; give each task its own seeded generator"
 
+EXTERNAL_SOURCES = {"program": "Another program's output is read", "network": "Data comes from the network"}
 SOURCES = {
     "torch-reseed": Source(
         "unseeded-torch",
@@ -188,6 +189,6 @@ SOURCES = {
         "A folder's entries come in the file system's order, which differs between disks and copies.",
         "sorted(os.listdir(folder))",
     ),
-    "program": Source("external-state", None, "", "Another program's output is read here.", "# store it in a file"),
-    "network": Source("external-state", None, "", "Data comes from the network here.", "# download it once"),
+    "program": Source("external-state", None, "", f"{EXTERNAL_SOURCES['program']} here.", "# store it in a file"),
+    "network": Source("external-state", None, "", f"{EXTERNAL_SOURCES['network']} here.", "# download it once"),
 }

@@ -45,7 +45,7 @@ class Record(NamedTuple):
     sample: bytes
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     """The first use of a source of difference at a line."""
 
     what: str
@@ -98,9 +98,9 @@ class Run:
         return [note for note in self.notes["step"] if (note["process"], note["kind"]) == (process, self.step_kind)]
 
     @cached_property
-    def sightings(self) -> list[Sighting]:
+    def observations(self) -> list[Observation]:
         return [
-            Sighting(note["what"], note["file"], note["line"], note["through"], note["process"], note["index"])
+            Observation(note["what"], note["file"], note["line"], note["through"], note["process"], note["index"])
             for note in self.notes["sighting"]
         ]
 

@@ -1,12 +1,14 @@
-"""Running the script once, under chosen conditions."""
+"""What the user asked `repro` for, and one run of the script under chosen conditions."""
 
+import contextlib
 import dataclasses
 import io
 import os
 import secrets
+import subprocess
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +18,107 @@ from packaging.version import Version
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.core.units.text import read_lines, strip_escapes
-from windtunnel.diagnose.repro import hash_seeds
 from windtunnel.diagnose.repro.records import Run
-from windtunnel.diagnose.repro.request import Horizon, Request
-from windtunnel.runtime import ChildRun, Interpreter, Limits, explain_cut, run_child
-from windtunnel.runtime.scratch import delete_folder
+from windtunnel.runtime import ChildRun, Interpreter, Job, Limits, SandboxPolicy, explain_cut, run_child
+from windtunnel.runtime.interpreter import QueryError, query
+from windtunnel.runtime.scratch import delete_folder, scratch_folder
 from windtunnel.runtime.stack import users_place
+
+AUTO_STEPS = 2000
+AUTO_SECONDS = 60
+_MAX_RUNS = 100
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """How far a run goes. Seconds count from the end of the first step."""
+
+    steps: int | None = AUTO_STEPS
+    seconds: float | None = AUTO_SECONDS
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReproRequest:
+    job: Job
+    python: Path | None = None
+    runs: int = 2
+    horizon: Horizon = Horizon()
+    deterministic: bool = False
+    save: Path | None = None
+    against: Path | None = None
+    versus: tuple[str, ...] | None = None
+    tolerance: float | None = None
+    study: Path | None = None
+    limits: Limits = Limits()  # noqa: RUF009
+    sandbox: SandboxPolicy = SandboxPolicy()  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.runs <= _MAX_RUNS:
+            raise InputError(f"--runs takes 2 to {_MAX_RUNS}, since a run needs another to be compared with.")
+        if sum(option is not None for option in (self.save, self.against, self.versus)) > 1:
+            raise InputError("Give only one of --save, --against and --versus.")
+        if self.tolerance is not None and self.against is None and self.versus is None:
+            raise InputError("--tolerance needs --against or --versus. Reruns are compared to the bit.")
+        if self.tolerance is not None and not 0 <= self.tolerance < 1:
+            raise InputError("--tolerance is a relative difference from 0 to below 1, such as 1e-4.")
+
+
+def parse_horizon(steps: str) -> Horizon:
+    word = steps.strip().lower()
+    if word in ("auto", "all"):
+        return Horizon() if word == "auto" else Horizon(None, None)
+    if not (word.isdecimal() and len(word) < 12 and int(word) > 0):
+        raise InputError(f"--steps takes auto, all or a whole number from 1 up, not {steps[:40]!r}.")
+    return Horizon(int(word), None)
+
+
+# Its input ends when we do. It then gives the script, which may be writing here, a moment to be stopped.
+_JANITOR = 'read -r _; sleep 1; chmod -R u+rwx "$0"; rm -rf "$0"'
+
+
+@contextlib.contextmanager
+def workspace() -> Iterator[Path]:
+    """A scratch folder that is deleted even if we are killed. It can hold gigabytes."""
+    with scratch_folder() as folder:
+        command, quiet = ["/bin/sh", "-c", _JANITOR, str(folder)], subprocess.DEVNULL
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as sh:
+            try:
+                yield folder
+            finally:
+                sh.kill()
+
+
+# The hash seed of each run. Chosen, not left to chance, so that runs that differed once differ in each experiment.
+
+FIRST_HASH_SEED = 1
+_CANDIDATES = range(1000, 1016)
+_MAX_SETS = 200
+# Two strings that collide keep the order in which they came, and we do not know that one. So both must move.
+_COUNT_MOVED = """
+import sys
+del sys.path[0]
+import json
+moved = [all(next(iter(set(way))) != order[0] for way in (order, order[::-1])) for order in json.load(sys.stdin)]
+print("windtunnel:", sum(moved))
+"""
+
+
+def user_fixed_hash_seed() -> bool:
+    return os.environ.get("PYTHONHASHSEED", "").isdigit()
+
+
+def seed_that_reorders(orders: list[list[str]], python: Path) -> int:
+    """One under which the most of these sets start with another string. Two labels stay as they are under half."""
+    orders, moved = orders[:_MAX_SETS], {}
+    for seed in _CANDIDATES if orders else ():
+        variables = {"PYTHONHASHSEED": str(seed), "PYTHONPATH": ""}
+        moved[seed] = 0
+        with contextlib.suppress(QueryError):
+            moved[seed] = query(python, ["-S", "-c", _COUNT_MOVED], request=orders, variables=variables)
+        if moved[seed] == len(orders):
+            break
+    return max(moved, key=moved.__getitem__, default=_CANDIDATES[0])
+
 
 CUBLAS_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 _FIRST_TORCH_WITHOUT_WORKSPACE_CHECK = (2, 10)
@@ -64,7 +161,9 @@ class Conditions:
 
 
 class Runner:
-    def __init__(self, request: Request, interpreter: Interpreter, folder: Path, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, request: ReproRequest, interpreter: Interpreter, folder: Path, tell: Callable[[str], None]
+    ) -> None:
         self.request = request
         self.interpreter = interpreter
         self.folder = folder
@@ -73,7 +172,7 @@ class Runner:
         self.tell = tell
         self._first_seconds: float | None = None
         self._first_entropy_seed = secrets.randbits(32)
-        self._second_hash_seed = hash_seeds.FIRST + 1
+        self._second_hash_seed = FIRST_HASH_SEED + 1
         self._epoch_seconds = int(time.time())
 
     def run(self, purpose: str, conditions: Conditions) -> Run:
@@ -104,7 +203,7 @@ class Runner:
             self._first_seconds = run.seconds
             self.horizon = Horizon(len(run.steps()) if run.was_cut else self.horizon.steps, None)
             orders = [note["order"] for note in run.notes["small-set"]]
-            self._second_hash_seed = hash_seeds.seed_that_reorders(orders, self.interpreter.path)
+            self._second_hash_seed = seed_that_reorders(orders, self.interpreter.path)
         return run
 
     def _launch(self, conditions: Conditions, folder: Path) -> ChildRun:
@@ -136,14 +235,14 @@ class Runner:
             "steps": horizon.steps,
             "seconds": horizon.seconds,
             "epoch_seconds": self._epoch_seconds,
-            "hash_seed_is_fixed": hash_seeds.user_fixed_hash_seed() or Pin("strings") in conditions.pins,
+            "hash_seed_is_fixed": user_fixed_hash_seed() or Pin("strings") in conditions.pins,
         }
 
     def _environment(self, conditions: Conditions) -> dict[str, str]:
         found = {}
-        if not hash_seeds.user_fixed_hash_seed():
+        if not user_fixed_hash_seed():
             variant = 0 if Pin("strings") in conditions.pins else conditions.variant
-            seed = self._second_hash_seed if variant == 1 else hash_seeds.FIRST + variant
+            seed = self._second_hash_seed if variant == 1 else FIRST_HASH_SEED + variant
             found["PYTHONHASHSEED"] = "0" if conditions.recipe else str(seed)
         if Pin("kernel") in conditions.pins and needs_cublas_workspace(self.interpreter):
             found |= {name: os.environ.get(name, value) for name, value in CUBLAS_WORKSPACE.items()}
@@ -184,4 +283,4 @@ def _failure(child: ChildRun, run: Run) -> NoVerdictError:
         what, file, line = f"failed: {note['message'].strip()[:500].rstrip('.')}", note["file"], note["line"]
         if note["message"].startswith("EOFError: EOF when reading a line"):
             advice = "Each run must get the same input, so give it as a file, with `< FILE`"
-    return NoVerdictError(f"The script {what}. {advice}.", file=file, line=line)
+    return NoVerdictError(f"The script {what}.", f"{advice}.", file=file, line=line)

@@ -19,10 +19,10 @@ from windtunnel.rehearsal.attempt import Attempt
 
 MAX_VALUE = 1 << 30
 # A trace is replayed a dozen times for each forecast, so a long one is cut to its first steps.
-_MOST_ENTRIES, _FEW_STEPS = 80_000, 4
-_LEAST_PAIRED_SHARE = 0.9
+_MAX_ENTRIES, _FEW_STEPS = 80_000, 4
+_MIN_PAIRED_SHARE = 0.9
 # Attention's scores grow with the square of the length, and an image with that of its side.
-_LEAST_POWER_OF_A_SQUARE = 1.75
+_MIN_POWER_OF_A_SQUARE = 1.75
 
 
 class Footprint:
@@ -31,7 +31,7 @@ class Footprint:
     def __init__(self, value: int, seen: Attempt) -> None:
         self.value = value
         self.entries = [entry for entry in seen.trace if type(entry) is not Launch]
-        if len(self.entries) > _MOST_ENTRIES and len(seen.steps.ends) >= _FEW_STEPS:
+        if len(self.entries) > _MAX_ENTRIES and len(seen.steps.ends) >= _FEW_STEPS:
             early = seen.trace[: seen.steps.ends[_FEW_STEPS - 1]]
             self.entries = [entry for entry in early if type(entry) is not Launch]
         self.allocs: dict[tuple[Hashable, int], Alloc] = {}
@@ -77,7 +77,7 @@ class Forecast:
         paired_bytes = sum(base.sizes[number] for number in self._twins)
         all_bytes = min(sum(each.sizes.values()) for each in (base, other))
         # The value may set the number of layers or of micro-batches. Then only the peaks can be compared.
-        self._is_paired = paired_bytes >= _LEAST_PAIRED_SHARE * all_bytes and any(
+        self._is_paired = paired_bytes >= _MIN_PAIRED_SHARE * all_bytes and any(
             size != base.sizes[number] for number, size in self._twins.items()
         )
 
@@ -120,7 +120,7 @@ class Forecast:
 
     def _scale(self, size: int, twin: int, value: int) -> int:
         here, there = self.base.value, self._other.value
-        power = 2 if log(size / twin) / log(here / there) >= _LEAST_POWER_OF_A_SQUARE else 1
+        power = 2 if log(size / twin) / log(here / there) >= _MIN_POWER_OF_A_SQUARE else 1
         return max(size + int((size - twin) * (value**power - here**power) // (here**power - there**power)), 1)
 
 

@@ -14,11 +14,10 @@ from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.run import Fit, FitTrial, Limit, Outcome, RunReport
-from windtunnel.rehearsal.attempt import Output, Setup
+from windtunnel.rehearsal.attempt import Output, Setup, positions_with
 from windtunnel.rehearsal.failures import find_failure
 from windtunnel.rehearsal.fit.forecast import MAX_VALUE, Footprint, Forecast
 from windtunnel.rehearsal.fit.option import Varied, find_varied
-from windtunnel.rehearsal.full_card import positions_with
 from windtunnel.rehearsal.progress import SILENT, Progress
 from windtunnel.rehearsal.rehearse import Rehearsed, observe, report_on
 from windtunnel.rehearsal.settling import settled_attempt

@@ -27,7 +27,7 @@ from windtunnel.core.trace.notes import (
 from windtunnel.core.trace.shared import Frame, users_line
 from windtunnel.core.units.numbers import format_bytes
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.rehearsal.length import micro_batches_per_step
+from windtunnel.rehearsal.report.whole_run import micro_batches_per_step
 
 _MIN_REPORTED_BYTES = 16 << 20
 _STAGES: dict[StageKind, str] = {
@@ -56,7 +56,7 @@ def weigh_projections(attempt: Attempt, memory: Memory) -> Memory:
 
 
 def describe_coverage(attempt: Attempt) -> Iterator[str]:
-    """For the list of assumptions."""
+    """What the peak covers, for the list of assumptions."""
     after_updates = {note.is_after_an_update for note in attempt.all(Evaluated)}
     expected, varied = {note.part for note in attempt.all(Expected)}, {note.data for note in attempt.all(LengthsVary)}
     micro_batches, is_saved = round(micro_batches_per_step(attempt)), bool(attempt.all(Saved))
@@ -68,9 +68,11 @@ def describe_coverage(attempt: Attempt) -> Iterator[str]:
         "saving": is_saved,
     }
     if names := [name for name, is_covered in covered.items() if is_covered]:
-        yield f"The peak covers {', '.join(names[:-1])}{' and ' * (len(names) > 1)}{names[-1]}."
+        yield f"The peak covers {', '.join(names[:-1])}{' and ' if len(names) > 1 else ''}{names[-1]}."
     if not _has_ended(attempt):
-        unsaved = " Saving, which seldom takes GPU memory, was not reached." * ("saving" in expected and not is_saved)
+        unsaved = (
+            " Saving, which seldom takes GPU memory, was not reached." if "saving" in expected and not is_saved else ""
+        )
         yield f"Later steps are like those seen.{unsaved} --steps all runs the script to its end."
 
 

@@ -1,13 +1,134 @@
 """The guesses that set a shape or may have steered a branch."""
 
+import ast
 import re
+import tokenize
+from collections.abc import Iterator
 from functools import cache
+from typing import Literal
 
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding, Severity
 from windtunnel.core.trace.entries import Guess
 from windtunnel.rehearsal.attempt import Attempt
-from windtunnel.rehearsal.report.value_use import Source
+
+# What a script does with a number that it reads from the device, as far as its source shows.
+# A name is followed through the whole file, whatever its scope, so the answer is "may" and errs towards yes. In a
+# library's file of thousands of lines that would always be yes, so there it is followed through its function only.
+
+Use = Literal["shape", "branch", "health-check", "returned"]
+
+_READS = {"item", "tolist", "cpu", "numpy", "float", "int", "copy_"}
+_TAKE_SIZES = {
+    "arange", "bincount", "empty", "expand", "full", "narrow", "new_empty", "new_full", "new_ones", "new_zeros",
+    "one_hot", "ones", "pad", "rand", "randn", "randperm", "range", "repeat", "reshape", "split", "topk", "view",
+    "zeros",
+}  # fmt: skip
+_SIZE_KEYWORD = re.compile(r"size|num_|dim|features|channels|length|^k$")
+_HEALTH_CHECKS = {"isnan", "isinf", "isfinite"}
+_STORE_ARGUMENT = {"append", "extend", "add", "update"}
+
+
+class ScriptSource:
+    """A script's syntax tree. With `around_line`, only the function that holds that line."""
+
+    def __init__(self, file: str, around_line: int | None = None) -> None:
+        try:
+            with tokenize.open(file) as text:
+                self._nodes = list(ast.walk(_scope(ast.parse(text.read()), around_line)))
+        except (OSError, SyntaxError, ValueError):
+            self._nodes = []
+        self.use_at = cache(self._find_use)
+
+    def _find_use(self, line: int, is_whole_number: bool = True) -> Use | None:
+        here = [node for node in self._nodes if getattr(node, "lineno", 0) <= line <= _last_line(node)]
+        calls = [node for node in here if isinstance(node, ast.Call)]
+        reads = [call for call in calls if _called(call) in _READS]
+        seeds: set[ast.AST] = set(reads or (node for node in here if isinstance(node, ast.Name | ast.Call)))
+        names = self._follow(seeds)
+
+        def is_fed(node: ast.AST) -> bool:
+            return _is_fed(node, seeds, names)
+
+        if any(map(is_fed, self._sizes(with_layers=is_whole_number))):
+            return "shape"
+        if tests := [test for test in self._tests() if is_fed(test)]:
+            return "health-check" if all(map(_is_health_check, tests)) else "branch"
+        is_returned = any(isinstance(node, ast.Return) and is_fed(node) for node in self._nodes)
+        return "returned" if is_returned else None
+
+    def _follow(self, seeds: set[ast.AST]) -> set[str]:
+        flows = [flow for node in self._nodes for flow in _flows(node)]
+        names: set[str] = set()
+        while reached := {name for name, value in flows if name not in names and _is_fed(value, seeds, names)}:
+            names |= reached
+        return names
+
+    def _sizes(self, *, with_layers: bool) -> Iterator[ast.AST]:
+        for node in self._nodes:
+            if isinstance(node, ast.Slice):
+                yield node
+            elif isinstance(node, ast.Call) and (
+                _called(node) in _TAKE_SIZES or (with_layers and _makes_a_layer(node))
+            ):
+                yield from (each.value for each in node.keywords if _SIZE_KEYWORD.search(each.arg or ""))
+                yield from node.args[:1] if "full" in _called(node) else node.args
+
+    def _tests(self) -> Iterator[ast.AST]:
+        for node in self._nodes:
+            if isinstance(node, ast.If | ast.While | ast.IfExp | ast.Assert):
+                yield node.test
+            elif isinstance(node, ast.comprehension):
+                yield from node.ifs
+
+
+def _scope(tree: ast.AST, line: int | None) -> ast.AST:
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    return next((each for each in functions if each.lineno <= line <= _last_line(each)), tree) if line else tree
+
+
+def _last_line(node: ast.AST) -> int:
+    return getattr(node, "end_lineno", 0) or 0
+
+
+def _called(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def _makes_a_layer(call: ast.Call) -> bool:
+    return _called(call)[:1].isupper() and not _called(call).endswith(("Error", "Exception", "Warning", "Tensor"))
+
+
+def _name(node: ast.AST) -> str | None:
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else f".{node.attr}" if isinstance(node, ast.Attribute) else None
+
+
+def _flows(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """Each name that the node stores into, with what it stores."""
+    targets: list[ast.expr] = []
+    value: ast.AST | None = None
+    if isinstance(node, ast.Assign):
+        targets, value = node.targets, node.value
+    elif isinstance(node, ast.AugAssign | ast.AnnAssign | ast.NamedExpr):
+        targets, value = [node.target], node.value
+    elif isinstance(node, ast.For | ast.comprehension):
+        targets, value = [node.target], node.iter
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STORE_ARGUMENT:
+        targets, value = [node.func.value], ast.Tuple(node.args, ast.Load())
+    for target in (each for whole in targets for each in getattr(whole, "elts", [whole])):
+        if value and (name := _name(target)):
+            yield name, value
+
+
+def _is_fed(node: ast.AST, seeds: set[ast.AST], names: set[str]) -> bool:
+    return any(each in seeds or _name(each) in names for each in ast.walk(node))
+
+
+def _is_health_check(test: ast.AST) -> bool:
+    return any(isinstance(node, ast.Call) and _called(node) in _HEALTH_CHECKS for node in ast.walk(test))
+
 
 _MESSAGES = {
     "shape": "A shape depends on values that a rehearsal does not compute. It was taken as large as it can be: {}.",
@@ -22,7 +143,7 @@ _SAVES = re.compile(r"_?save|.*state_dict")
 
 def notable_guesses(attempt: Attempt) -> list[Finding]:
     """One for each line and use, in the order that they were first met."""
-    source_of = cache(Source)
+    source_of = cache(ScriptSource)
     findings: dict[tuple[object, ...], Finding] = {}
     for guess in {(each.context.stack, each.kind): each for each in reversed(attempt.all(Guess))}.values():
         frames = list(guess.context.stack.outwards()) if guess.context.stack else []

@@ -13,14 +13,14 @@ from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.results.saved import decode_saved
 from windtunnel.core.secrets import mask_command
 from windtunnel.core.units.text import read_text
+from windtunnel.diagnose.repro.divergence import decode
 from windtunnel.diagnose.repro.records import Record, Run
-from windtunnel.diagnose.repro.samples import decode
 from windtunnel.runtime import Job
 
 FORMAT = 1
 _KIND = "windtunnel-repro"
-_MOST_OPERATORS = 5000
-_LARGEST_FILE_BYTES = 1 << 30
+_MAX_OPERATORS = 5000
+_MAX_FILE_BYTES = 1 << 30
 _PRODUCTS = ("mm", "convolution", "attention", "linear", "rnn")
 _COARSEST_FIRST = ("bfloat16", "float16", "float32", "float64")
 
@@ -110,7 +110,7 @@ def _setup(run: Run, job: Job, extra_arguments: tuple[str, ...]) -> dict[str, st
 def _first_forward(run: Run, process: str) -> list[Record]:
     before = itertools.takewhile(lambda record: record.site.role not in ("loss", "step"), run.records(process))
     wanted = (record for record in before if record.site.role in ("compute", "random", "input"))
-    return list(itertools.islice(wanted, _MOST_OPERATORS))
+    return list(itertools.islice(wanted, _MAX_OPERATORS))
 
 
 def _operator(record: Record) -> Operator:
@@ -153,7 +153,7 @@ def save_history(history: History, file: Path) -> None:
 
 
 def load_history(file: Path) -> History:
-    text = read_text(file, _LARGEST_FILE_BYTES)
+    text = read_text(file, _MAX_FILE_BYTES)
     history = decode_saved(text, History, file, FORMAT) if _KIND in text else None
     if history and history.steps and history.kind == _KIND:
         with suppress(ValueError):

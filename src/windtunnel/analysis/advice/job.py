@@ -1,30 +1,33 @@
-"""The rehearsed job as the rules see it, and what an edit of its trace would gain."""
+"""The rehearsed job as the rules see it: its steps, its lines, who runs its loop, and what an edit would gain."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple, TypedDict
 
 from msgspec.structs import replace
 
 from windtunnel.analysis.cost.pricing import PriceBook
 from windtunnel.analysis.memory import CONTEXT_BYTES
-from windtunnel.analysis.memory.lifetimes import Life, find_peak, list_lives
+from windtunnel.analysis.memory.lifetimes import Lifetime, find_peak, list_lives
 from windtunnel.analysis.timing import kernel_seconds, predict_step_seconds
 from windtunnel.core.hardware import Gpu
 from windtunnel.core.hardware.links import Interconnect
+from windtunnel.core.paths import package_of, place
 from windtunnel.core.results.common import Gain, Severity
+from windtunnel.core.results.fix import Fix, TrainerArguments
 from windtunnel.core.results.run import Memory, Time
-from windtunnel.core.trace.entries import BackwardBegins, Collective, Entry, Launch, StepEnds
-from windtunnel.core.trace.notes import Usage
+from windtunnel.core.trace.entries import BackwardBegins, Batch, Collective, Entry, Launch, StepEnds
+from windtunnel.core.trace.notes import LoaderStarted, TrainerStarted, Usage
 from windtunnel.core.trace.parallelism import find_parallelism
-from windtunnel.core.trace.shared import Kernel
+from windtunnel.core.trace.shared import Context, Frame, Kernel, users_line
 from windtunnel.core.trace.steps import Steps
 from windtunnel.core.trace.trace import Trace
 
 Edit = Callable[[Entry], Iterable[Entry]]
 """Gives the entries that take an entry's place."""
-Resize = Callable[[Life], float]
+Resize = Callable[[Lifetime], float]
 """Gives the share of an allocation's size that is left."""
 
 WORTH_A_WARNING = 0.03
@@ -34,7 +37,7 @@ _MAX_STEPS, _ENOUGH_ENTRIES = 4, 10_000
 
 
 @dataclass(frozen=True)
-class Subject:
+class TracedJob:
     trace: Trace
     gpu: Gpu
     memory: Memory
@@ -66,13 +69,13 @@ class Subject:
         return list(dict.fromkeys(self.trace.of(Launch)))
 
     @cached_property
-    def lives(self) -> list[Life]:
+    def lifetimes(self) -> list[Lifetime]:
         """Without the scratch that a kernel does without on a full card."""
-        return [life for life in list_lives(self.trace) if life.use != "optional-scratch"]
+        return [lifetime for lifetime in list_lives(self.trace) if lifetime.use != "optional-scratch"]
 
     @cached_property
     def trained_modules(self) -> set[str]:
-        return {life.module for life in self.lives if life.role == "gradients"}
+        return {lifetime.module for lifetime in self.lifetimes if lifetime.role == "gradients"}
 
     @cached_property
     def weight_shards(self) -> int:
@@ -140,7 +143,7 @@ class Subject:
 
     def bytes_saved(self, resize: Resize) -> int:
         """Of the allocated peak, which may then lie at another moment. Below zero where the change costs memory."""
-        return self._peak[0] - find_peak(self.lives, resize)[0]
+        return self._peak[0] - find_peak(self.lifetimes, resize)[0]
 
     def gain(self, edit: Edit | None = None, resize: Resize | None = None, *, change: str | None = None) -> Gain:
         """`change` is the name by which `--try` rehearses the same."""
@@ -167,4 +170,124 @@ class Subject:
 
     @cached_property
     def _peak(self) -> tuple[int, int]:
-        return find_peak(self.lives)
+        return find_peak(self.lifetimes)
+
+
+_MAX_LISTED = 3
+
+
+Site = tuple[str, tuple[str, int] | None]
+
+
+class Place(TypedDict):
+    file: str | None
+    line: int | None
+
+
+def at(where: Context | Frame | None) -> Place:
+    file, line = where.source() if isinstance(where, Context) else users_line(where)
+    return Place(file=file, line=line)
+
+
+def origin(context: Context) -> Context:
+    """The forward call that is responsible."""
+    return context.forward or context
+
+
+def site(context: Context) -> Site:
+    """A key that is equal for all that one line of a module does, forward and backward. Contexts differ by more."""
+    call = origin(context)
+    return call.module, (call.stack.file, call.stack.line) if call.stack else None
+
+
+def frames(context: Context) -> list[Frame]:
+    """The frames of the responsible call, innermost first."""
+    stack = origin(context).stack
+    return list(stack.outwards()) if stack else []
+
+
+def heaviest(job: TracedJob, launches: Iterable[Launch]) -> Launch:
+    """The slowest launch of the line that takes the most time."""
+    by_line: dict[object, list[Launch]] = defaultdict(list)
+    for launch in launches:
+        by_line[launch.context.source()].append(launch)
+    return max(max(by_line.values(), key=job.seconds_in), key=lambda launch: job.seconds_in([launch]))
+
+
+def model_call(context: Context) -> Frame | None:
+    """The frame that calls the outermost module, around which a `with` belongs."""
+    forwards = [frame for frame in frames(context) if frame.function == "forward" and frame.caller]
+    return forwards[-1].caller if forwards else origin(context).stack
+
+
+def libraries(context: Context) -> list[str]:
+    """The installed packages other than torch that the call passes through, innermost first."""
+    packages = (package_of(frame.file) for frame in frames(context))
+    return list(dict.fromkeys(name for name in packages if name and name != "torch"))
+
+
+def owner(context: Context) -> str | None:
+    """The library whose code makes the call, or None where the user's own does."""
+    for frame in frames(context):
+        if frame.is_users:
+            return None
+        if (name := package_of(frame.file)) and name != "torch":
+            return name
+    return None
+
+
+def also_at(contexts: Iterable[Context], shown: Place) -> str:
+    """A sentence on the other lines that share the cause, or nothing."""
+    lines = dict.fromkeys(context.source() for context in contexts)
+    others = [place(file, line, is_brief=True) for file, line in lines if file and Place(file=file, line=line) != shown]
+    more = f" and {len(others) - _MAX_LISTED} more" if len(others) > _MAX_LISTED else ""
+    return f" Also at {', '.join(others[:_MAX_LISTED])}{more}." if others else ""
+
+
+# Who runs the training loop, and what feeds it. A user of a trainer has settings to change, and no loop.
+
+
+class Loop(NamedTuple):
+    stack: Frame | None = None
+    """Where the settings are made."""
+    library: str | None = None
+    """`transformers` or `lightning`. None where the loop is the script's own."""
+    settings: str = ""
+    """The class that takes the settings."""
+    accumulation: int | None = None
+    """Batches to a step. None where the library cannot be told to accumulate."""
+    batch_size: int | None = None
+
+    def fix(self, code: str, *, transformers: Iterable[str] = (), lightning: Iterable[str] = ()) -> Fix:
+        """Keyword arguments where the library at work has some for it, else the code."""
+        keywords = tuple({"transformers": transformers, "lightning": lightning}.get(self.library or "", ()))
+        if not keywords:
+            return Fix(code=code)
+        return Fix(arguments=TrainerArguments(f"{self.settings}{at_line(self.stack)}", keywords))
+
+    def in_precision(self, code: str, name: str, replacing: str | None = None) -> Fix:
+        """`name` is `bf16` or `fp16`. Both libraries add a scaler by themselves."""
+        flags = [f"{name}=True", f"{replacing}=False"] if replacing else [f"{name}=True"]
+        return self.fix(code, transformers=flags, lightning=[f'precision="{name.removeprefix("fp")}-mixed"'])
+
+
+def find_loop(job: TracedJob) -> Loop:
+    return next((Loop(**note._asdict()) for note in reversed(job.trace.of(TrainerStarted))), Loop())
+
+
+def find_loader(job: TracedJob) -> LoaderStarted | None:
+    """The one that feeds the steady steps, and not one that evaluates: the last to start before its first batch."""
+    fed = Counter(entry.loader for entry in job.in_window() if type(entry) is Batch)
+    busiest, started = max(fed, key=fed.__getitem__, default=None), None
+    for entry in job.trace if fed else ():
+        if type(entry) is LoaderStarted:
+            started = entry
+        elif type(entry) is Batch and entry.loader == busiest:
+            break
+    return started
+
+
+def at_line(stack: Frame | None) -> str:
+    """` (file:line)`, for a comment in a fix that belongs elsewhere than at its finding's line."""
+    file, line = users_line(stack)
+    return f" ({place(file, line, is_brief=True)})" if file else ""

@@ -1,18 +1,121 @@
-"""Where two runs part: the first result that differs, traced back to the operator where the difference began.
+"""Where two runs diverge: the first result that differs, the operator where that began, and its size."""
 
-Only results count: losses, weights, and what the script reads from its model. So garbage in a buffer that nobody
-reads, or a timing that is only logged, differs without being a difference.
-"""
-
+import itertools
+import math
+import struct
 import sys
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, cast
 
 from windtunnel.core.paths import place
-from windtunnel.core.results.repro import Divergence
-from windtunnel.diagnose.repro.align import align
+from windtunnel.core.results.repro import Divergence, LossGap, Size
 from windtunnel.diagnose.repro.records import LEARNED, PARTIAL, Record, Run, Site
-from windtunnel.diagnose.repro.samples import decode, gap, loss_growth, measure
+
+Pair = tuple[Record | None, Record | None]
+
+
+def align(first: Iterator[Record], second: Iterator[Record], step_kind: str | None) -> Iterator[Pair]:
+    """In the second log's order. Logs in step need no memory; from a mismatch on, the rest of that step is held."""
+    for one, other in itertools.zip_longest(first, second):
+        if one is not None and other is not None and one.site == other.site:
+            yield one, other
+        else:
+            yield from _match(_rest_of_step(one, first, step_kind), _rest_of_step(other, second, step_kind))
+
+
+def _rest_of_step(start: Record | None, log: Iterator[Record], step_kind: str | None) -> Iterator[Record]:
+    for record in itertools.chain([start] if start else [], log):
+        yield record
+        if record.site.role == "step" and record.site.operator == step_kind:
+            return
+
+
+def _match(first: Iterator[Record], second: Iterator[Record]) -> Iterator[Pair]:
+    """The n-th record of a site goes with the n-th of the same site."""
+    waiting: defaultdict[Site, deque[Record]] = defaultdict(deque)
+    for record in first:
+        waiting[record.site].append(record)
+    end: list[Pair] = []
+    for record in second:
+        pair = (waiting[record.site].popleft() if waiting[record.site] else None, record)
+        if record.site.role == "step":
+            end.append(pair)
+        else:
+            yield pair
+    yield from ((record, None) for record in sorted(itertools.chain.from_iterable(waiting.values())))
+    yield from end
+
+
+_FORMATS = {
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "complex64": "f",
+    "complex128": "d",
+    "bool": "B",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+}
+_GROWTH_POINTS = 6
+
+
+def decode(dtype: str, sample: bytes) -> list[float]:
+    """Nothing for a dtype that we cannot read."""
+    if dtype == "bfloat16":  # The upper half of a float32.
+        dtype, sample = "float32", b"".join(b"\0\0" + sample[at : at + 2] for at in range(0, len(sample), 2))
+    if dtype not in _FORMATS or len(sample) % struct.calcsize(_FORMATS[dtype]):
+        return []
+    return [float(value) for (value,) in struct.iter_unpack("<" + _FORMATS[dtype], sample)]
+
+
+def absolute_gap(first: float, second: float) -> float:
+    """Two NaNs are equal, and a NaN is infinitely far from a number."""
+    if first == second or (math.isnan(first) and math.isnan(second)):
+        return 0.0
+    return math.inf if math.isnan(first - second) else abs(first - second)
+
+
+def largest(values: Sequence[float]) -> float:
+    return max((abs(value) for value in values if math.isfinite(value)), default=0.0)
+
+
+def measure(first: Sequence[float], second: Sequence[float]) -> Size | None:
+    """None where the samples show nothing."""
+    gaps = list(map(absolute_gap, first, second))
+    if len(first) != len(second) or not any(gaps):
+        return None
+    return Size(
+        absolute=max(gaps),
+        relative=max(gaps) / (largest([*first, *second]) or 1.0),
+        differing_values=sum(map(bool, gaps)),
+        compared_values=len(gaps),
+    )
+
+
+def loss_growth(first: Sequence[float], second: Sequence[float], first_step: int = 1) -> list[LossGap]:
+    pairs = list(zip(first, second, strict=False))
+    start = next((number for number, pair in enumerate(pairs) if absolute_gap(*pair)), None)
+    if start is None:
+        return []
+    span = len(pairs) - start
+    chosen = sorted({start + round(span ** (point / (_GROWTH_POINTS - 1))) - 1 for point in range(_GROWTH_POINTS)})
+    return [
+        LossGap(step=at + first_step, first=a, second=b, relative=absolute_gap(a, b) / (largest([a, b]) or 1.0))
+        for at in chosen
+        for a, b in [pairs[at]]
+    ]
+
+
+# Where two runs part: the first result that differs, traced back to the operator where the difference began.
+# Only results count: losses, weights, and what the script reads from its model. So garbage in a buffer that nobody
+# reads, or a timing that is only logged, differs without being a difference.
 
 Reach = Literal["loss", "weights", "output", "read", "steps"]
 _RESULTS = {"loss", "weights", "output", "read", "peek", "batch"}
@@ -34,7 +137,7 @@ class _Taint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parting:
+class Mismatch:
     process: str
     reaches: Reach
     step: int
@@ -57,7 +160,7 @@ class Parting:
         record, twin = self.origin.record, self.origin.twin
         return record.site.role == "compute" and bool(record.inputs) and record.inputs_digest == twin.inputs_digest
 
-    def is_past(self, earlier: "Parting") -> bool:
+    def is_past(self, earlier: "Mismatch") -> bool:
         """Whether the earlier difference has gone, and this is another. A race may come later at the same place."""
         if (self.reaches == "read") != (earlier.reaches == "read"):
             return self.reaches == "read"
@@ -67,23 +170,23 @@ class Parting:
         return (self.origin.step, self.origin.record.position) if self.origin else (self.step, self.position)
 
 
-def find_parting(first: Run, second: Run) -> Parting | None:
+def find_mismatch(first: Run, second: Run) -> Mismatch | None:
     trainers = sorted({*first.trainers, *second.trainers})
     leaders = [name for name in second.processes if name == "main" or not (trainers or "." in name)]
-    found = [parting for name in {*trainers, *leaders} if (parting := _in_process(first, second, name))]
-    parting = min(found, key=_priority, default=None)
-    if parting and parting.site and parting.site.role == "input":
-        return replace(parting, worker=_in_workers(first, second, parting.process))
-    return parting
+    found = [mismatch for name in {*trainers, *leaders} if (mismatch := _in_process(first, second, name))]
+    mismatch = min(found, key=_priority, default=None)
+    if mismatch and mismatch.site and mismatch.site.role == "input":
+        return replace(mismatch, worker=_in_workers(first, second, mismatch.process))
+    return mismatch
 
 
-def _priority(parting: Parting) -> tuple[object, ...]:
+def _priority(mismatch: Mismatch) -> tuple[object, ...]:
     """A rank's own loss differs before the weights that the others get from it."""
-    came_from_elsewhere = parting.site is None or parting.site.role == "input"
-    return parting.reaches == "read", parting.step, parting.reaches != "loss", came_from_elsewhere, parting.process
+    came_from_elsewhere = mismatch.site is None or mismatch.site.role == "input"
+    return mismatch.reaches == "read", mismatch.step, mismatch.reaches != "loss", came_from_elsewhere, mismatch.process
 
 
-def _in_process(first: Run, second: Run, process: str) -> Parting | None:
+def _in_process(first: Run, second: Run, process: str) -> Mismatch | None:
     """A difference in training goes before one in what was only read, however early that came."""
     kind = second.step_kind or first.step_kind
     is_training = kind in ("optimizer", "backward")
@@ -92,25 +195,25 @@ def _in_process(first: Run, second: Run, process: str) -> Parting | None:
         record = cast(Record, other or one)
         role, taint = record.site.role, tracer.follow(one, other, kind)
         if role == "step" and record.site.operator == kind and not (one and other):
-            return Parting(process, "steps", tracer.step, record.position, None)
+            return Mismatch(process, "steps", tracer.step, record.position, None)
         if taint is None:
             continue
         if role in ("loss", "weights") or (role == "output" and not is_training):
             if one and other:
-                return Parting(process, cast(Reach, role), tracer.step, record.position, taint.origin)
-            return Parting(process, "steps", tracer.step, record.position, None)
+                return Mismatch(process, cast(Reach, role), tracer.step, record.position, taint.origin)
+            return Mismatch(process, "steps", tracer.step, record.position, None)
         counts = role == "read" and one and other and (record.flags & LEARNED or not is_training)
         if counts and (read is None or (taint.is_computed and not read.is_computed)):
-            read = Parting(process, "read", tracer.step, record.position, *taint)
+            read = Mismatch(process, "read", tracer.step, record.position, *taint)
     return _in_losses(first, second, process) or read
 
 
-def _in_losses(first: Run, second: Run, process: str) -> Parting | None:
+def _in_losses(first: Run, second: Run, process: str) -> Mismatch | None:
     """Of training on another thread, the losses are all that is seen."""
     if second.notes["other-thread"] and process in second.trainers:
         for step, (one, other) in enumerate(zip(first.steps(process), second.steps(process), strict=False), 1):
-            if any(map(gap, one["losses"], other["losses"])):
-                return Parting(process, "loss", step, sys.maxsize, None)
+            if any(map(absolute_gap, one["losses"], other["losses"])):
+                return Mismatch(process, "loss", step, sys.maxsize, None)
     return None
 
 
@@ -170,23 +273,23 @@ class _Tracer:
         return _Taint(Origin(self.step, record, twin), is_computed)
 
 
-def summarise(parting: Parting | None) -> str:
-    if parting is None:
+def summarise(mismatch: Mismatch | None) -> str:
+    if mismatch is None:
         return "The runs agree."
-    site = parting.site
+    site = mismatch.site
     where = f", at {place(site.file, site.line, is_brief=True)}" if site and site.file else ""
-    return f"{'What is read differs' if parting.reaches == 'read' else 'The runs part'}{where}."
+    return f"{'What is read differs' if mismatch.reaches == 'read' else 'The runs part'}{where}."
 
 
-def describe(parting: Parting, first: Run, second: Run) -> Divergence:
-    losses = [[sum(step["losses"]) for step in run.steps(parting.process)] for run in (first, second)]
+def describe(mismatch: Mismatch, first: Run, second: Run) -> Divergence:
+    losses = [[sum(step["losses"]) for step in run.steps(mismatch.process)] for run in (first, second)]
     last_step = max(*map(len, losses), 1)
-    step = min(parting.origin.step if parting.origin else parting.step, last_step)
+    step = min(mismatch.origin.step if mismatch.origin else mismatch.step, last_step)
     growth = loss_growth(losses[0], losses[1])
-    bare = Divergence(step=step, process=parting.process, reaches=parting.reaches, loss_growth=growth)
-    if parting.origin is None:
+    bare = Divergence(step=step, process=mismatch.process, reaches=mismatch.reaches, loss_growth=growth)
+    if mismatch.origin is None:
         return bare
-    process, (_, record, twin) = parting.worker or (parting.process, parting.origin)
+    process, (_, record, twin) = mismatch.worker or (mismatch.process, mismatch.origin)
     site = record.site
     return Divergence(
         step=step,
@@ -199,8 +302,8 @@ def describe(parting: Parting, first: Run, second: Run) -> Divergence:
         device=site.device,
         dtype=record.dtype,
         shape=record.shape,
-        same_inputs=parting.has_same_inputs,
+        same_inputs=mismatch.has_same_inputs,
         size=twin and measure(decode(twin.dtype, twin.sample), decode(record.dtype, record.sample)),
-        reaches=parting.reaches,
+        reaches=mismatch.reaches,
         loss_growth=growth,
     )
