@@ -52,7 +52,7 @@ def test_two_threads_finish_in_both_orders(repro, training, marked):
 def test_parallel_adds_are_reordered_without_changing_their_sum():
     import torch
 
-    from windtunnel.child.probes.repro.torch_sources import _second_half_first
+    from windtunnel.child.probes.repro.recorder import _second_half_first
 
     rows, values = torch.tensor([0, 1, 0, 2]), torch.arange(8.0).view(4, 2)
     target, indices, moved, accumulate = _second_half_first(torch.zeros(3, 2), [rows], values, True)

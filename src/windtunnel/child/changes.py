@@ -18,8 +18,6 @@ from .gpu.gpu import VirtualGpu
 from .observations.usage import FUSABLE, own_checkpointing, repeated_blocks
 from .patches import Function, wrap
 
-# The moments at which a change can act.
-
 
 class Changes:
     """The moments at which a change can act.

@@ -18,7 +18,7 @@ from ..core.trace.entries import HostUse, Saved, TrainingState
 from ..core.trace.file import TraceWriter
 from . import events
 from .events import Checkpoint
-from .fastforward.loaders import leaves_of
+from .fastforward.control import leaves_of
 from .gpu.backend import native, tensors_in
 from .gpu.host_weights import (
     pinned_pool,

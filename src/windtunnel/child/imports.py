@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from .patches import MissingTargetError, registry
+from .patches import Function, MissingTargetError, registry, wrap
 
 Callback = Callable[[ModuleType], None]
 
@@ -24,6 +24,11 @@ def when_imported(name: str, callback: Callback) -> None:
     _waiting.setdefault(name, []).append(callback)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+
+def wrap_on_import(module: str, name: str, around: Function, *, required: bool = True) -> None:
+    """`wrap` a name in a module, once that is imported."""
+    when_imported(module, lambda owner: wrap(owner, name, around, required=required))
 
 
 def missing_targets() -> list[str]:

@@ -31,10 +31,10 @@ from .ending import (
 )
 from .events import Order
 from .frames import is_ours
-from .imports import missing_targets, when_imported
+from .imports import missing_targets, when_imported, wrap_on_import
 from .launchers import Launchers
 from .observations.observer import Observer, watch_python_and_numpy
-from .patches import MissingTargetError, registry, wrap
+from .patches import MissingTargetError, registry
 
 if TYPE_CHECKING:
     from .host import HostWatch
@@ -59,7 +59,7 @@ def start(settings: dict[str, Any], scratch: Scratch) -> None:
     when_imported("torch", lambda _: rehearsal.plug_in())
     rehearsal.launchers.install()
     if settings["steps"] != "all":
-        when_imported("hydra._internal.hydra", lambda module: wrap(module, "Hydra.multirun", rehearsal.refuse_multirun))
+        wrap_on_import("hydra._internal.hydra", "Hydra.multirun", rehearsal.refuse_multirun)
     signal.signal(signal.SIGURG, lambda *_: rehearsal.save_progress())
     os.register_at_fork(after_in_child=rehearsal.enter_fork)
     follow(rehearsal)
@@ -97,12 +97,11 @@ class Rehearsal:
             gpu = VirtualGpu(self._settings, self._trace, self.give_up)
             gpu.memory.starting.subscribe(self._claim)
             install(gpu)
-            adapters.install(gpu)
             install_rank(gpu)
             self._finder = StepFinder(gpu, self._settings["steps"], self.end)
             hooks.install(self._finder)
             install_compiler(self._finder, self._settings.get("compile_failure"))
-            adapters.install_fast_forward(self._finder.fast_forward)
+            adapters.install(self._finder)
             length.install(self._trace)
             self._host = HostWatch(self._finder)
             usage.watch(self.observer, self._finder)

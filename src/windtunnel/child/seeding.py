@@ -17,8 +17,8 @@ from ..core.scratch import Scratch
 from . import events
 from .ending import is_outermost_python
 from .frames import is_users
-from .imports import when_imported
-from .patches import replace
+from .imports import when_imported, wrap_on_import
+from .patches import Function, replace
 
 # What the processes of a run tell the parent: JSON lines, whose fields `seeds.records.Note` explains.
 
@@ -261,7 +261,7 @@ def start(_settings: dict[str, Any], scratch: Scratch) -> None:
     elif not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
         number = _count_process(scratch)
         generators.seed(_derive(seed, f"process {number}") if number else seed)
-    when_imported("multiprocessing.spawn", lambda spawn: _seed_when_spawned(spawn, generators, seed))
+    wrap_on_import("multiprocessing.spawn", "prepare", functools.partial(_seed_when_spawned, generators, seed))
 
 
 def _count_process(scratch: Scratch) -> int:
@@ -272,15 +272,10 @@ def _count_process(scratch: Scratch) -> int:
         return file.read().split().index(str(os.getpid()))
 
 
-def _seed_when_spawned(spawn: ModuleType, generators: Generators, seed: int) -> None:
-    prepare = spawn.prepare
-
-    # This is where a spawned process learns its name, and then imports the script.
-    def seed_and_prepare(data: dict[str, Any]) -> None:
-        generators.seed(_derive(seed, f"{os.environ.get('RANK')} {data.get('name')}"))
-        prepare(data)
-
-    vars(spawn)["prepare"] = seed_and_prepare
+def _seed_when_spawned(generators: Generators, seed: int, prepare: Function, data: dict[str, Any]) -> None:
+    """This is where a spawned process learns its name, and then imports the script."""
+    generators.seed(_derive(seed, f"{os.environ.get('RANK')} {data.get('name')}"))
+    prepare(data)
 
 
 def _derive(seed: int, process_name: str) -> int:

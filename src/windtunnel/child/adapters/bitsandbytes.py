@@ -7,7 +7,6 @@ import ctypes
 import re
 import sys
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,7 +15,8 @@ from ...core.trace.notes import PagedState, Simplification
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import empty_unmaterialized
 from ..gpu.memory import is_on_device
-from ..patches import Function, replace, wrap
+from ..imports import when_imported, wrap_on_import
+from ..patches import Function, replace
 from .custom_kernels import launch
 
 # Which of a function's tensors it writes, counted among those that it is given. Others write their last.
@@ -29,18 +29,12 @@ _WRITTEN = {
 _LAUNCH_NOTHING = re.compile(r"get_|has_|cprefetch|cfill")
 
 
-def replace_native_library(gpu: VirtualGpu, cextension: ModuleType) -> None:
-    replace(cextension, "lib", _NativeLibrary(gpu))
-
-
-def stay_quiet(gpu: VirtualGpu, cuda_specs: ModuleType) -> None:
-    """Told of no card, it loads its CPU library, where the CUDA one would fail with a page of advice."""
-    wrap(cuda_specs, "get_cuda_specs", lambda original: None)
-
-
-def adapt_functions(gpu: VirtualGpu, functional: ModuleType) -> None:
-    wrap(functional, "get_paged", partial(_get_paged, gpu))
-    wrap(functional, "quantize_4bit", partial(_quantize, gpu))
+def install(gpu: VirtualGpu) -> None:
+    when_imported("bitsandbytes.cextension", lambda module: replace(module, "lib", _NativeLibrary(gpu)))
+    # Told of no card, it loads its CPU library, where the CUDA one would fail with a page of advice.
+    wrap_on_import("bitsandbytes.cuda_specs", "get_cuda_specs", lambda original: None)
+    wrap_on_import("bitsandbytes.functional", "get_paged", partial(_get_paged, gpu))
+    wrap_on_import("bitsandbytes.functional", "quantize_4bit", partial(_quantize, gpu))
 
 
 def _quantize(gpu: VirtualGpu, original: Function, *args: Any, **kwargs: Any) -> Any:

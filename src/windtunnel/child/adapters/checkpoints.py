@@ -9,7 +9,6 @@ import sys
 import zipfile
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -19,7 +18,16 @@ from .. import events
 from ..events import Checkpoint, Order
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import LARGE_MODEL_BYTES, MIN_UNMATERIALIZED_BYTES, empty_unmaterialized, is_unmaterialized
+from ..imports import wrap_on_import
 from ..patches import Function, wrap
+
+
+def install(gpu: VirtualGpu) -> None:
+    wrap(torch.serialization, "_open_zipfile_writer", _open_writer)
+    wrap(torch.serialization, "_load", partial(_load, gpu))
+    wrap_on_import("safetensors", "safe_open", partial(_open, gpu))
+    events.save.around(_save, Order.DEVICE)
+
 
 # Which files are large checkpoints, and which of their bytes a rehearsal needs. Other files may hold data.
 
@@ -81,11 +89,6 @@ def small_records(file: IO[bytes]) -> list[range] | None:
 # `torch.save` and `torch.load` (tried on torch 2.10 to 2.14): large weights are neither written nor read.
 
 _LEFT_OUT = "windtunnel/left-out/"
-
-
-def leave_out_weights(gpu: VirtualGpu, module: ModuleType) -> None:
-    wrap(module, "_open_zipfile_writer", _open_writer)
-    wrap(module, "_load", partial(_load, gpu))
 
 
 def _open_writer(original: Function, name_or_buffer: Any) -> Any:
@@ -153,14 +156,6 @@ def _last_offset(archive: Any, names: list[str]) -> int:
 
 
 # safetensors (tried on 0.8): the large tensors of a large checkpoint are neither read nor written.
-
-
-def read_headers(gpu: VirtualGpu, module: ModuleType) -> None:
-    wrap(module, "safe_open", partial(_open, gpu))
-
-
-def write_headers(gpu: VirtualGpu, module: ModuleType) -> None:
-    events.save.around(_save, Order.DEVICE)
 
 
 def _dtypes() -> dict[str, torch.dtype]:

@@ -19,9 +19,19 @@ from ..gpu.gpu import VirtualGpu
 from ..gpu.memory import buffer_of, is_on_device
 from ..gpu.plan import spec_of
 from ..gpu.values import known_values
+from ..imports import when_imported, wrap_on_import
 from ..patches import Function, wrap
 
-# Records a kernel that a library launches past torch's dispatcher, on tensors that torch has already allocated.
+
+def install(gpu: VirtualGpu) -> None:
+    wrap(ExtensionFileLoader, "exec_module", partial(_load, gpu))
+    wrap_on_import("triton.runtime.jit", "JITFunction.run", partial(_run, gpu))
+    wrap_on_import("triton.runtime.driver", "_create_driver", lambda original: _Driver(gpu))
+    # Every configuration takes the same time, so the first is chosen.
+    tuner = partial(wrap_on_import, "triton.runtime.autotuner")
+    tuner("Autotuner._bench", lambda *args, **kwargs: [1.0, 1.0, 1.0])
+    tuner("Autotuner.check_disk_cache", lambda original, tuner, key, configs, tune: tune(), required=False)
+    when_imported("torchvision.ops", _autocast_operators)
 
 
 def launch(
@@ -34,7 +44,7 @@ def launch(
     kind: Literal["plain", "opaque"] = "plain",
     backend: str | None = None,
 ) -> None:
-    """`arguments` are the tensors that it reads, and plain values."""
+    """Record a kernel that goes past torch's dispatcher. `arguments` are the tensors it reads, and plain values."""
     with native.DisableTorchFunction():
         plain = ((name, spec_of(each) if isinstance(each, torch.Tensor) else each) for name, each in arguments.items())
         kernel = _kernel(operator, tuple(plain), tuple(map(spec_of, written)), flops, kind, backend)
@@ -54,10 +64,6 @@ def _kernel(operator: str, arguments: Any, outputs: Any, flops: int, kind: Any, 
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _WANTS_A_REAL_CARD = re.compile(r"cuda|\bgpu\b|nvidia", re.IGNORECASE)
-
-
-def install(gpu: VirtualGpu) -> None:
-    wrap(ExtensionFileLoader, "exec_module", partial(_load, gpu))
 
 
 def _load(gpu: VirtualGpu, original: Function, loader: ExtensionFileLoader, module: ModuleType) -> None:
@@ -98,20 +104,6 @@ _COMPILED = SimpleNamespace(
     n_regs=32, n_spills=0, asm={}, metadata=SimpleNamespace(shared=0, num_warps=4), _init_handles=lambda: None
 )
 """What scripts read of a compiled kernel, to choose their grid."""
-
-
-def record_launches(gpu: VirtualGpu, jit: ModuleType) -> None:
-    wrap(jit, "JITFunction.run", partial(_run, gpu))
-
-
-def skip_tuning(gpu: VirtualGpu, autotuner: ModuleType) -> None:
-    """Every configuration takes the same time, so the first is chosen."""
-    wrap(autotuner, "Autotuner._bench", lambda *args, **kwargs: [1.0, 1.0, 1.0])
-    wrap(autotuner, "Autotuner.check_disk_cache", lambda original, tuner, key, configs, tune: tune(), required=False)
-
-
-def answer_for_the_driver(gpu: VirtualGpu, driver: ModuleType) -> None:
-    wrap(driver, "_create_driver", lambda original: _Driver(gpu))
 
 
 def _run(gpu: VirtualGpu, original: Function, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **named: Any) -> Any:
@@ -185,7 +177,7 @@ class _Driver:
 _OPERATORS = ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
 
 
-def autocast_operators(gpu: VirtualGpu, module: ModuleType) -> None:
+def _autocast_operators(module: ModuleType) -> None:
     for name in _OPERATORS:
         if operator := getattr(torch.ops.torchvision, name, None):
             library("torchvision").impl(name, partial(_in_fp32, operator), KEY)

@@ -26,6 +26,7 @@ from ...core.trace.notes import Simplification
 from ..frames import is_users
 from ..gpu.gpu import VirtualGpu
 from ..gpu.values import known_values
+from ..imports import when_imported
 from ..patches import Function, provide, replace, wrap
 from .custom_kernels import launch
 
@@ -38,9 +39,10 @@ _CHOOSES_ATTENTION = ("_check_and_enable_flash_attn_2", "_check_and_adjust_attn_
 def install(gpu: VirtualGpu) -> None:
     sys.meta_path.insert(0, _Importer(gpu, _REPLACED))
     sys.meta_path.append(_Importer(gpu, _SUPPLIED))
+    when_imported("transformers.modeling_utils", partial(_supply_to_transformers, gpu))
 
 
-def supply_to_transformers(gpu: VirtualGpu, modeling: ModuleType) -> None:
+def _supply_to_transformers(gpu: VirtualGpu, modeling: ModuleType) -> None:
     """For `attn_implementation="flash_attention_2"`."""
     enable, adjust = _CHOOSES_ATTENTION
     if (method := vars(modeling.PreTrainedModel).get(enable)) is not None:  # A class method, in transformers 4.

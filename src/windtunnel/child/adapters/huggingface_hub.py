@@ -16,6 +16,7 @@ from typing import Any
 from ...core.trace.notes import Simplification
 from ..gpu.gpu import VirtualGpu
 from ..gpu.host_weights import LARGE_MODEL_BYTES, MIN_UNMATERIALIZED_BYTES
+from ..imports import when_imported
 from ..patches import Function, wrap
 from ..sandbox.install import is_really_written
 from .checkpoints import read_header, small_records
@@ -29,7 +30,11 @@ class _NoRangeError(Exception):
     """The server did not answer with the bytes that were asked for."""
 
 
-def download_headers(gpu: VirtualGpu, module: ModuleType) -> None:
+def install(gpu: VirtualGpu) -> None:
+    when_imported("huggingface_hub.file_download", partial(_download_headers, gpu))
+
+
+def _download_headers(gpu: VirtualGpu, module: ModuleType) -> None:
     wrap(module, "_download_to_tmp_and_move", partial(_download, gpu), required=False)
     # That store trusts a file by its name and size, and leaves a link where the guard looks for a download to keep.
     wrap(module, "publish_blob_to_shared_store", lambda *args, **kwargs: False, required=False)

@@ -3,29 +3,31 @@
 import inspect
 import sys
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from ..fastforward.control import FastForward
-from ..fastforward.loaders import Loop
-from ..patches import Function, wrap
+from ..fastforward.control import FastForward, Loop
+from ..imports import wrap_on_import
+from ..patches import Function
+
+
+def install(fast_forward: FastForward) -> None:
+    callbacks = partial(wrap_on_import, "transformers.trainer_callback")
+    callbacks("DefaultFlowCallback.on_step_end", partial(_on_step_end, fast_forward))
+    callbacks("DefaultFlowCallback.on_epoch_end", partial(_on_epoch_end, fast_forward))
+    generation = partial(wrap_on_import, "transformers.generation.utils")
+    under_way: list[tuple[Loop, Any]] = []
+    generation("GenerationMixin.generate", partial(_generate, fast_forward, under_way))
+    generation("StoppingCriteriaList.__call__", partial(_is_done, fast_forward, under_way))
+    generation("GenerationMixin._update_finished_beams", _finish_no_beam, required=False)
+    generation("GenerationMixin._beam_search_has_unfinished_sequences", _has_open_beams, required=False)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        loop = f"{package}.loops.training_epoch_loop"
+        wrap_on_import(loop, "_TrainingEpochLoop._should_check_val_fx", partial(_should_validate, fast_forward))
+
 
 # transformers (tried on 4.46 and 5.27): Trainer evaluates and saves early, and `generate` reaches its full length.
-
-
-def bring_forward(fast_forward: FastForward, callbacks: ModuleType) -> None:
-    wrap(callbacks, "DefaultFlowCallback.on_step_end", partial(_on_step_end, fast_forward))
-    wrap(callbacks, "DefaultFlowCallback.on_epoch_end", partial(_on_epoch_end, fast_forward))
-
-
-def shorten_generation(fast_forward: FastForward, generation: ModuleType) -> None:
-    under_way: list[tuple[Loop, Any]] = []
-    wrap(generation, "GenerationMixin.generate", partial(_generate, fast_forward, under_way))
-    wrap(generation, "StoppingCriteriaList.__call__", partial(_is_done, fast_forward, under_way))
-    wrap(generation, "GenerationMixin._update_finished_beams", _finish_no_beam, required=False)
-    wrap(generation, "GenerationMixin._beam_search_has_unfinished_sequences", _has_open_beams, required=False)
 
 
 def _on_step_end(fast_forward: FastForward, original: Function, flow: Any, args: Any, *rest: Any, **more: Any) -> Any:
@@ -98,10 +100,6 @@ def _growing_share(config: Any, length: int, left: int) -> float:
 
 
 # Lightning (tried on 2.6): it validates at a batch's number, which an epoch that is cut short never reaches.
-
-
-def bring_validation_forward(fast_forward: FastForward, epoch_loop: ModuleType) -> None:
-    wrap(epoch_loop, "_TrainingEpochLoop._should_check_val_fx", partial(_should_validate, fast_forward))
 
 
 def _should_validate(fast_forward: FastForward, original: Function, loop: Any, *args: Any, **more: Any) -> Any:

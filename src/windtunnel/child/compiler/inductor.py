@@ -33,8 +33,6 @@ from ..steps.finder import StepFinder
 from .install import describe
 from .program import DiscreteOutputs, FusedKernel, Operand, Program
 
-# Inductor as the backend: its own passes, fusion and buffer planning, with all that needs a card switched off.
-
 # Each of these times kernels on the card.
 _TUNING = (
     "max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning", "benchmark_fusion",

@@ -52,8 +52,6 @@ class _Compiler:
         return lambda original, *args, **kwargs: original(*args, **kwargs)
 
 
-# Saying in one line why the compiler failed.
-
 _MAX_REASON_LENGTH = 160
 
 

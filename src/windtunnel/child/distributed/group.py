@@ -16,13 +16,11 @@ from ..gpu.gpu import VirtualGpu
 from ..gpu.memory import buffer_of, is_on_device
 from .peers import Mailbox, Mirror
 
-# The handle of a collective.
-
 _queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 class Work(native._distributed_c10d.Work):  # type: ignore[misc]
-    """`done` is the event on NCCL's stream. `stash` is the tensors that torch keeps alive until it is awaited."""
+    """A collective's handle. `done` is the event on NCCL's stream, and `stash` what torch keeps alive until then."""
 
     def __init__(self, outputs: list[torch.Tensor], done: Any = None, stash: list[torch.Tensor] | None = None) -> None:
         super().__init__()

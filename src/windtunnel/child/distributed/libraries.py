@@ -9,26 +9,24 @@ import torch
 
 from ...core.trace.notes import Simplification
 from ..gpu.gpu import VirtualGpu
-from ..imports import when_imported
+from ..imports import when_imported, wrap_on_import
 from ..patches import Function, replace, wrap
 
 
 def install(gpu: VirtualGpu) -> None:
-    _install_deepspeed(gpu)
-    _install_pipelining()
-    _install_saving()
-    _install_shortcuts()
+    fsdp = "torch.distributed.fsdp"
+    wrap_on_import("deepspeed.ops.op_builder.builder", "OpBuilder.load", partial(_load, gpu))
+    wrap_on_import("deepspeed.runtime.engine", "DeepSpeedEngine._take_model_step", _one_step)
+    when_imported("torch.distributed.pipelining.stage", _adapt_stage)
+    when_imported("torch.distributed.checkpoint.default_planner", _adapt_checkpoints)
+    when_imported(f"{fsdp}._optim_utils", _adapt_optimizer_state)
+    wrap(torch.distributed, "_verify_params_across_processes", _verify_parameters)
+    wrap_on_import(f"{fsdp}._fully_shard._fsdp_param", "_chunk_with_empty", _chunk_lazily, required=False)
+    wrap_on_import(f"{fsdp}._runtime_utils", "_get_reduce_scatter_tensors", _pad_gradient, required=False)
+    when_imported(f"{fsdp}._flat_param", _shorten_sharding)
 
 
 # DeepSpeed's engine and ZeRO run as they are, but for the operators that it compiles. Tried on DeepSpeed 0.20.3.
-
-
-def _install_deepspeed(gpu: VirtualGpu) -> None:
-    load = partial(_load, gpu)
-    when_imported("deepspeed.ops.op_builder.builder", lambda module: wrap(module, "OpBuilder.load", load))
-    when_imported(
-        "deepspeed.runtime.engine", lambda module: wrap(module, "DeepSpeedEngine._take_model_step", _one_step)
-    )
 
 
 class _HostOptimizer:
@@ -68,10 +66,6 @@ def _one_step(original: Function, engine: Any, /, *args: Any, **kwargs: Any) -> 
 # Newer releases ask the later stages two things before the first step, and this stage can answer both itself.
 
 
-def _install_pipelining() -> None:
-    when_imported("torch.distributed.pipelining.stage", _adapt_stage)
-
-
 def _adapt_stage(module: Any) -> None:
     def vote_alone(original: Function, stage: Any, has_backward: bool, received_acc: Any = None) -> torch.Tensor:
         """On whether shapes were given or must be inferred. One script gives them to all stages or to none."""
@@ -93,11 +87,6 @@ def _adapt_stage(module: Any) -> None:
 
 # Saving a sharded job, where torch checks that the ranks' parts make a whole, as mirrors of one part do not.
 # Tried on torch 2.10 to 2.14.
-
-
-def _install_saving() -> None:
-    when_imported("torch.distributed.checkpoint.default_planner", _adapt_checkpoints)
-    when_imported("torch.distributed.fsdp._optim_utils", _adapt_optimizer_state)
 
 
 def _adapt_checkpoints(module: Any) -> None:
@@ -127,14 +116,6 @@ def _adapt_optimizer_state(module: Any) -> None:
 # They are replaced only in large groups, by functions that give this rank the same. Tried on torch 2.13 and 2.14.
 
 MAX_RANKS_WALKED = 64
-
-
-def _install_shortcuts() -> None:
-    wrap(torch.distributed, "_verify_params_across_processes", _verify_parameters)
-    fsdp, patch = "torch.distributed.fsdp", partial(wrap, required=False)
-    when_imported(f"{fsdp}._fully_shard._fsdp_param", lambda module: patch(module, "_chunk_with_empty", _chunk_lazily))
-    when_imported(f"{fsdp}._runtime_utils", lambda module: patch(module, "_get_reduce_scatter_tensors", _pad_gradient))
-    when_imported(f"{fsdp}._flat_param", _shorten_sharding)
 
 
 class Chunks(Sequence[torch.Tensor]):

@@ -14,8 +14,6 @@ import torchgen
 
 from ..patches import registry, replace
 
-# Registers torch's spare backend, PrivateUse1, under the name `cuda`.
-
 KEY = "PrivateUse1"
 AUTOGRAD_KEY = "AutogradPrivateUse1"
 DEVICE_TYPE: Any = torch._C._autograd.DeviceType.PrivateUse1

@@ -10,8 +10,6 @@ from ...core.trace.file import TraceWriter
 from ...core.trace.staging import TYPICAL_SM_COUNT, Staging, threads_per_sm
 from .backend import native
 
-# The one place through which facts about the card and the torch build are read, so that each read is recorded.
-
 # The CUDA and cuDNN of each release's default Linux wheel, from PyTorch's RELEASE.md and the wheels' metadata.
 # A CPU build is rehearsed as that wheel, and a newer release as the newest here.
 _DEFAULT_WHEELS = {
@@ -25,7 +23,7 @@ TORCH_RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 class Card:
-    """A trace holds for another card only where every recorded answer is the same."""
+    """The facts about the card and the torch build. A trace holds for another card only where all reads agree."""
 
     def __init__(self, facts: dict[str, Any], trace: TraceWriter) -> None:
         self._facts = {**facts, **_describe_build()}
@@ -69,9 +67,6 @@ def _describe_build() -> dict[str, Any]:
     return {"cuda_version": cuda, "cudnn_version": cudnn}
 
 
-# `torch.cuda.get_device_properties()`.
-
-
 class _Generation(NamedTuple):
     shared_kib: int
     """Of a multiprocessor (CUDA Programming Guide)."""
@@ -96,7 +91,7 @@ _GENERATIONS = {
 
 
 class Properties:
-    """Each fact is read when asked for, so that only those are recorded."""
+    """`torch.cuda.get_device_properties()`. Each fact is read when asked for, so that only those are recorded."""
 
     is_integrated = is_multi_gpu_board = pci_bus_id = pci_device_id = pci_domain_id = 0
     warp_size, max_threads_per_block, regs_per_multiprocessor, shared_memory_per_block = 32, 1024, 65536, 49152

@@ -18,8 +18,18 @@ from .values import Values
 
 
 def install(gpu: VirtualGpu) -> None:
-    for part in (_install_normalization, _install_recurrent, _install_transformer, _install_routing):
-        part(gpu)
+    replace_composite("softmax.int", partial(_softmax, aten._softmax.default))
+    replace_composite("log_softmax.int", partial(_softmax, aten._log_softmax.default))
+    replace_composite("batch_norm", _batch_norm)
+    if TORCH_RELEASE < _GROUP_NORM_KERNEL_COPIES_FROM:
+        replace_composite("group_norm", _group_norm)
+    for name, mode in _CUDNN_MODES.items():
+        replace_composite(f"{name}.input", partial(_padded, overload(f"{name}.input"), mode))
+        replace_composite(f"{name}.data", partial(_packed, overload(f"{name}.data"), mode))
+    # Flattening an RNN's weights would only move them into one block of the same size.
+    replace(torch, "_use_cudnn_rnn_flatten_weight", lambda: False)
+    _install_transformer(gpu)
+    _install_routing(gpu)
 
 
 # Softmax, batch norm and group norm as CUDA decomposes them.
@@ -27,14 +37,6 @@ def install(gpu: VirtualGpu) -> None:
 # The largest batches that cuDNN's batch norm takes, from PyTorch's `Normalization.cpp`.
 _MAX_SAMPLES = {True: 880_801, False: 65_535}
 _GROUP_NORM_KERNEL_COPIES_FROM = (2, 14)
-
-
-def _install_normalization(gpu: VirtualGpu) -> None:
-    replace_composite("softmax.int", partial(_softmax, aten._softmax.default))
-    replace_composite("log_softmax.int", partial(_softmax, aten._log_softmax.default))
-    replace_composite("batch_norm", _batch_norm)
-    if TORCH_RELEASE < _GROUP_NORM_KERNEL_COPIES_FROM:
-        replace_composite("group_norm", _group_norm)
 
 
 def _softmax(kernel: Any, tensor: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
@@ -78,14 +80,6 @@ def _suits_cudnn(tensor: torch.Tensor, weight: Any, bias: Any, training: bool) -
 
 _CUDNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 _COMPOSITE = native.DispatchKey.CompositeImplicitAutograd
-
-
-def _install_recurrent(gpu: VirtualGpu) -> None:
-    for name, mode in _CUDNN_MODES.items():
-        replace_composite(f"{name}.input", partial(_padded, overload(f"{name}.input"), mode))
-        replace_composite(f"{name}.data", partial(_packed, overload(f"{name}.data"), mode))
-    # Flattening would only move the weights into one block of the same size.
-    replace(torch, "_use_cudnn_rnn_flatten_weight", lambda: False)
 
 
 def _padded(op: Any, mode: int, sequence: torch.Tensor, *args: Any) -> Any:

@@ -23,11 +23,11 @@ from .card import Card
 from .memory import DeviceMemory
 from .values import Contents, Guesser
 
-# The rank that is rehearsed.
-
 
 @dataclass(frozen=True)
 class Rank:
+    """The rank that is rehearsed."""
+
     number: int = 0
     world_size: int = 1
     gpus_per_node: int = 1
@@ -58,7 +58,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 class Position(threading.local):
-    """One thread's."""
+    """Where one thread is."""
 
     stack: Frame | None = None
     """The stack at the innermost `Tracker.call`, so that a kernel only walks the few frames below that."""
@@ -146,9 +146,6 @@ class Tracker:
 
 
 _CALL = Tracker.call.__code__
-
-
-# The state that all parts of the virtual GPU share.
 
 
 _LAUNCHES_BETWEEN_CHECKS = 1 << 14

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from . import attention, autocast, autograd, composites, cuda, dynamic, kernels, sparse, streams, tensors
+from . import attention, autocast, composites, cuda, kernels, sparse, streams, tensors
 from .backend import KEY, cuda_operator_names, implement, library, native, overload
-from .dynamic import sized_by_values
 from .gpu import VirtualGpu
 from .host_weights import HostWeights
-from .kernels import VirtualKernel
+from .kernels import VirtualKernel, sized_by_values
 
 
 def install(gpu: VirtualGpu) -> None:
@@ -20,7 +19,7 @@ def install(gpu: VirtualGpu) -> None:
     gc.set_threshold(young, middle, 10 * old)
     autocast.install()
     HostWeights(gpu).install()
-    for part in (kernels, tensors, dynamic, autograd, sparse, attention, composites, cuda, streams):
+    for part in (kernels, tensors, sparse, attention, composites, cuda, streams):
         part.install(gpu)
     _register_kernels(gpu)
     # A lazy module's parameter knows the methods that it allows by identity, and some have been replaced.
@@ -28,14 +27,12 @@ def install(gpu: VirtualGpu) -> None:
     allowed += [getattr(torch.Tensor, method.__name__, method) for method in allowed]
 
 
-# Gives our backend a kernel wherever CUDA has one, so that every composite decomposes as it does on CUDA.
-
 # Composites that ask `is_cuda()` in C++. A convolution would pick its backend by that, and `mode` would refuse us.
 _RECORDED_WHOLE = ("convolution", "mode.values")
 
 
 def _register_kernels(gpu: VirtualGpu) -> None:
-    """Call it last: it leaves alone the operators that have a special kernel by then."""
+    """A kernel wherever CUDA has one, so that composites decompose alike. Those that have one by now keep it."""
     for name in (*cuda_operator_names(), *_RECORDED_WHOLE):
         if (op := overload(name)) and not native._dispatch_has_kernel_for_dispatch_key(op.name(), KEY):
             implement(name, _Lazy(gpu, op))

@@ -28,8 +28,6 @@ from ..events import Signal
 from .backend import aten, native, on_cpu_kernel
 from .card import TORCH_RELEASE
 
-# Device memory: storages with a size, a made-up address and no bytes, accounted for by the caching allocator.
-
 # No process has memory here, so native code that follows a device pointer faults at once instead of corrupting ours.
 _FIRST_ADDRESS = 1 << 58
 _TIES_BY_AGE_FROM = (2, 13)
@@ -234,10 +232,8 @@ class DeviceMemory:
             self._trace.add(refusal._replace(outcome="overflowed"))
 
 
-# PyTorch's out-of-memory message, whose wording scripts and libraries match on.
-
-
 def describe_out_of_memory(allocator: CachingAllocator, tried_bytes: int, total_bytes: int, limit_bytes: int) -> str:
+    """PyTorch's message, whose wording scripts and libraries match on."""
     free = limit_bytes - allocator.reserved_bytes
     allowed = "" if allocator.allowed_bytes is None else f"{_size(allocator.allowed_bytes)} allowed; "
     return (

@@ -19,8 +19,6 @@ from .scratch import Scratch, scratch_for
 from .shapes import SHAPES, convolution_backend
 from .values import is_small
 
-# Works out, once for each distinct call, what an operator returns, allocates and costs.
-
 _MAX_BYTES_ON_HOST = 256 << 20
 
 

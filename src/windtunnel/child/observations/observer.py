@@ -1,5 +1,6 @@
 """The observer, and what it watches from before torch is imported: random generators."""
 
+import os
 import sys
 import traceback
 from functools import partial
@@ -13,8 +14,6 @@ from ..events import Signal
 from ..frames import is_ours, is_users, link_frames
 from ..imports import when_imported
 from ..patches import Function, restore, wrap
-
-# Writes observations to the trace.
 
 
 class Observer:
@@ -51,7 +50,7 @@ _SEEDERS = ("seed", "setstate", "set_state")
 def watch_python_and_numpy(observer: Observer) -> None:
     when_imported("random", lambda module: _Global(observer, module, "random").watch(module._inst))
     when_imported("numpy.random", partial(_watch_numpy, observer))
-    when_imported("os", lambda module: wrap(module, "putenv", partial(_put_variable, observer)))
+    wrap(os, "putenv", partial(_put_variable, observer))
 
 
 def watch_torch(observer: Observer, torch: ModuleType) -> None:

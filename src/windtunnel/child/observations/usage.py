@@ -6,7 +6,6 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,13 +26,11 @@ from ...core.trace.notes import (
 )
 from ...core.trace.shared import Frame
 from ..gpu.backend import tensors_in
-from ..imports import when_imported
+from ..imports import wrap_on_import
 from ..patches import Function, wrap
 from ..steps.finder import StepFinder
 from ..steps.modules import Modules
 from .observer import Observer, is_called_by_user, stack_here, watch_torch
-
-# How the script uses torch: where it makes its optimizers and loaders, and which switches it sets.
 
 FUSABLE = ("Adam", "AdamW", "SGD")
 """The optimizers of torch's that have a fused kernel for CUDA."""
@@ -178,17 +175,11 @@ class _Trainers:
         self._observer = observer
         self._made_at: dict[int, Frame | None] = {}
         """By `id`, since a dataclass has no hash, and an attribute would be saved with it."""
-        for name, target, around in (
-            ("transformers.training_args", "TrainingArguments.__post_init__", self._make),
-            ("transformers.trainer_callback", "CallbackHandler.on_train_begin", self._begin_transformers),
-        ):
-            when_imported(name, partial(wrap, name=target, around=around))
-        for package in ("lightning.pytorch", "pytorch_lightning"):
-            when_imported(f"{package}.loops.fit_loop", self._watch_lightning)
-
-    def _watch_lightning(self, module: ModuleType) -> None:
-        wrap(module, "_FitLoop.__init__", self._make, required=False)
-        wrap(module, "_FitLoop.on_run_start", self._begin_lightning, required=False)
+        wrap_on_import("transformers.training_args", "TrainingArguments.__post_init__", self._make)
+        wrap_on_import("transformers.trainer_callback", "CallbackHandler.on_train_begin", self._begin_transformers)
+        for loop in ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"):
+            wrap_on_import(loop, "_FitLoop.__init__", self._make, required=False)
+            wrap_on_import(loop, "_FitLoop.on_run_start", self._begin_lightning, required=False)
 
     def _make(self, original: Function, settings: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._made_at[id(settings)] = stack_here()

@@ -85,7 +85,7 @@ def _is_compilers_own(module: torch.nn.Module) -> bool:
 
 
 def _weights_of(module: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """Its own. It may not be initialised yet."""
+    """The parameters that it holds itself. It may not be initialised yet."""
     return tensors_in(list(vars(module).get("_parameters", {}).values()))
 
 

@@ -10,8 +10,6 @@ from ...ending import leave
 from .fingerprints import fingerprint, on_host, tensors_in
 from .probe import Probe
 
-# What an operator's schema says about what it reads and writes.
-
 Role = Literal["compute", "random", "empty", "view", "resize", "read", "collective"]
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}

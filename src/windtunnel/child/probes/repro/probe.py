@@ -15,13 +15,13 @@ import sys
 import traceback
 from collections import Counter
 from pathlib import Path
-from types import FrameType, ModuleType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Literal, NamedTuple
 
 from ....core.scratch import Scratch
 from ...ending import is_outermost_python
 from ...frames import is_ours, is_users, main_module
-from ...imports import when_imported
+from ...imports import wrap_on_import
 from ...patches import Function, wrap
 
 # Which line of the user's led here.
@@ -94,8 +94,6 @@ def place_of_failure(trace: TracebackType | None) -> Place:
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(trace)]
     return next((place for place in reversed(places) if is_script(place[0])), NOWHERE)
 
-
-# One process's part in a run: what it is told, and what it writes for `windtunnel.diagnose.repro.records` to read.
 
 Treatment = Literal["free", "pinned", "spared"]
 """`spared` is one line of a pinned source that is made to differ all the same, to see whether that line matters."""
@@ -245,11 +243,8 @@ def follow_processes(probe: Probe) -> None:
         probe.flush()  # No exit handler will run. This is also how multiprocessing ends what it has forked.
         original(status)
 
-    def patch(module: ModuleType) -> None:
-        wrap(module, "BaseProcess.start", start)
-        wrap(module, "BaseProcess._bootstrap", bootstrap)
-
     atexit.register(probe.flush)
     wrap(os, "fork", fork)
     wrap(os, "_exit", exit_at_once)
-    when_imported("multiprocessing.process", patch)
+    wrap_on_import("multiprocessing.process", "BaseProcess.start", start)
+    wrap_on_import("multiprocessing.process", "BaseProcess._bootstrap", bootstrap)

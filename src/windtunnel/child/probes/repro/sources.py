@@ -16,7 +16,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ...imports import when_imported
+from ...imports import when_imported, wrap_on_import
 from ...patches import Function, StandIn, replace, wrap, wrap_native
 from .probe import Place, Probe, caller, direct_place
 
@@ -123,10 +123,8 @@ def watch_files(probe: Probe) -> None:
     wrap(os, "listdir", files.list)
     wrap(os, "scandir", files.list)
     wrap(os, "popen", partial(_meet, probe, "program", ()))
-    when_imported(
-        "subprocess", partial(_patch, "Popen.communicate", partial(_meet, probe, "program", ("/subprocess.py",)))
-    )
-    when_imported("http.client", partial(_patch, "HTTPConnection.getresponse", partial(_meet_network, probe)))
+    wrap_on_import("subprocess", "Popen.communicate", partial(_meet, probe, "program", ("/subprocess.py",)))
+    wrap_on_import("http.client", "HTTPConnection.getresponse", partial(_meet_network, probe))
 
 
 class _Files:
@@ -176,10 +174,6 @@ def _version(path: str) -> str | None:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def _patch(name: str, around: Function, module: ModuleType) -> None:
-    wrap(module, name, around)
-
-
 def _meet(
     probe: Probe, what: str, go_betweens: tuple[str, ...], original: Function, /, *args: Any, **options: Any
 ) -> Any:
@@ -210,11 +204,8 @@ def watch_empty_arrays(probe: Probe) -> None:
             array.fill(garbage(probe, place, is_fraction=array.dtype.kind in "fc"))
         return array
 
-    def patch(names: tuple[str, ...], numpy: ModuleType) -> None:
-        for name in names:
-            wrap(numpy, name, empty)
-
-    when_imported("numpy", partial(patch, ("empty", "empty_like")))
+    for name in ("empty", "empty_like"):
+        wrap_on_import("numpy", name, empty)
 
 
 # The random number generators of Python and NumPy.
@@ -328,7 +319,7 @@ _POOL_MAKERS = ("/multiprocessing/context.py", "/multiprocessing/pool.py", "/mul
 def watch_threads(probe: Probe) -> None:
     threads = _Threads(probe)
     wrap(threading.Thread, "start", threads.start)
-    when_imported("concurrent.futures", lambda module: wrap(module, "as_completed", threads.as_completed))
+    wrap_on_import("concurrent.futures", "as_completed", threads.as_completed)
     when_imported("concurrent.futures.thread", threads.patch_thread_pool)
     when_imported("concurrent.futures.process", partial(threads.patch_size, "ProcessPoolExecutor", "max_workers"))
     when_imported("multiprocessing.pool", threads.patch_pool)

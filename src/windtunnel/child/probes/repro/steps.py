@@ -162,8 +162,6 @@ def _hyperparameters(groups: list[dict[str, Any]]) -> dict[str, float]:
     return found
 
 
-# Logs what each of the script's steps learned, and ends the run after enough of them.
-
 _WAIT_FOR_RANKS_SECONDS = 30
 _now = getattr(time.perf_counter, "__wrapped__", time.perf_counter)  # The script's clock may be pinned.
 
