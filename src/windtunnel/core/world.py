@@ -69,7 +69,7 @@ class World:
     machine: Machine = field(default=Machine(), compare=False)
     """What was asked for. The command is always started from this, whatever an earlier run of it has shown."""
     messages: dict[str, str] = field(default_factory=dict)
-    """What other ranks were seen to send: see `rehearsal.peers`."""
+    """What other ranks were seen to send: see `rehearsal.settling`."""
     silent: tuple[int, ...] = ()
     """The ranks that have no more to send."""
     last_message: str | None = None
