@@ -77,7 +77,11 @@ c10d: Any = torch.distributed.distributed_c10d
 
 def install(gpu: VirtualGpu) -> None:
     LocalStore.gpu = gpu
-    _install_objects(gpu)
+    for function in (all_gather_object, gather_object, send_object_list):
+        replace_everywhere(function.__name__, function)
+    for receiver in (broadcast_object_list, scatter_object_list, recv_object_list):
+        replace_everywhere(receiver.__name__, partial(receiver, gpu))
+    replace_everywhere("broadcast", partial(_broadcast, c10d.broadcast))
     rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
     for name in ("_create_c10d_store", "FileStore"):
         replace(rendezvous, name, lambda *args, **kwargs: LocalStore())
@@ -160,14 +164,6 @@ def _split_group(
 
 # Past this many bytes in all, the gathered entries are one object instead of copies of it.
 _MAX_COPIED_BYTES = 1 << 20
-
-
-def _install_objects(gpu: VirtualGpu) -> None:
-    for function in (all_gather_object, gather_object, send_object_list):
-        replace_everywhere(function.__name__, function)
-    for receiver in (broadcast_object_list, scatter_object_list, recv_object_list):
-        replace_everywhere(receiver.__name__, partial(receiver, gpu))
-    replace_everywhere("broadcast", partial(_broadcast, c10d.broadcast))
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Any = None, **_: Any) -> None:

@@ -42,7 +42,9 @@ def install(gpu: VirtualGpu) -> None:
     _install_legacy_types()
     _install_printing(gpu)
     _install_storages(gpu)
-    _install_copies(gpu)
+    implement("copy_", partial(_copy, gpu, VirtualKernel(gpu, aten.copy_.default)))
+    implement("_to_copy", _to_copy)
+    _install_pinning()
 
 
 def _cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> torch.Tensor:
@@ -139,12 +141,6 @@ def _install_storages(gpu: VirtualGpu) -> None:
 _MAX_FILLED_BYTES = 32 << 20
 _filled: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 _host_to_copy = on_cpu_kernel(aten._to_copy.default)
-
-
-def _install_copies(gpu: VirtualGpu) -> None:
-    implement("copy_", partial(_copy, gpu, VirtualKernel(gpu, aten.copy_.default)))
-    implement("_to_copy", _to_copy)
-    _install_pinning()
 
 
 def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
