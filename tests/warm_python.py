@@ -15,6 +15,9 @@ import tempfile
 import numpy
 import torch._dynamo  # Optimizers import it.
 
+from windtunnel.child.sandbox.confine import confine
+from windtunnel.core.scratch import Scratch
+
 gc.freeze()  # Or each collection would touch, and so copy, all of torch.
 
 while line := sys.stdin.readline():
@@ -34,8 +37,8 @@ for descriptor in (1, 2):
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
 tempfile.tempdir = None
 torch.seed(), numpy.random.seed()
-with open(os.path.join(scratch, "guard.json"), "w") as file:
-    json.dump({"overlaid": [], "landlock": False}, file)
+config = Scratch(scratch).read_config()["sandbox"]
+confine(config | {"skip": ["ptrace"]}, words, with_overlay=False)
 sys.argv[:], sys.orig_argv[:] = words[1:], words
 sys.path[:1] = [os.path.dirname(os.path.abspath(words[1])), os.path.join(scratch, "site")]
 sys.modules.pop("sitecustomize", None)

@@ -35,7 +35,7 @@ def every_guard(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["", "overlay,landlock"], ids=["kernel", "python-only"])
+@pytest.fixture(params=["", "overlay,ptrace,landlock,seccomp"], ids=["kernel", "python-only"])
 def both_guards(request, monkeypatch):
     monkeypatch.setenv("WINDTUNNEL_GUARD_SKIP", request.param)
     return request.param

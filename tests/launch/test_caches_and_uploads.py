@@ -1,6 +1,7 @@
 import hashlib
 import http.server
 import os
+import signal
 import threading
 from importlib.util import find_spec
 
@@ -51,17 +52,18 @@ def test_only_hub_files_that_match_their_digest_are_kept(launch, project, both_g
     assert len(child.guard.downloads_kept) == 2
 
 
-def test_a_complete_download_is_kept_after_ctrl_c(launch, project):
+def test_a_complete_download_is_kept_after_ctrl_c(launch, project, server):
     blob = f"models--a--b/blobs/{hashlib.sha256(b'weights').hexdigest()}"
     source = f"""
-        import os, time
+        import os, time, urllib.request
         os.makedirs("models--a--b/blobs")
         with open("{blob}", "w") as file:
             file.write("weights")
-        os.kill({os.getpid()}, 15), time.sleep(100)
+        urllib.request.urlopen("{server.url}"), time.sleep(100)
     """
+    server.RequestHandlerClass.log_request = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
     with pytest.raises(KeyboardInterrupt):
-        launch(source)
+        launch(source, environment={"no_proxy": "127.0.0.1"})
     assert (project / blob).read_text() == "weights"
 
 

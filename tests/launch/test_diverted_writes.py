@@ -8,7 +8,7 @@ from textwrap import dedent
 import pytest
 
 import windtunnel
-from windtunnel.render.guard import describe_guard
+from windtunnel.render.guard import guard_rows
 from windtunnel.runtime import SandboxPolicy
 
 
@@ -140,13 +140,21 @@ def test_native_writers_are_diverted(launch, project, both_guards, snapshot, lib
     assert snapshot(project) == before
 
 
-def test_another_program_is_diverted_or_refused_or_the_report_says_it_could_write(launch, project, every_guard):
+@pytest.mark.skipif(sys.platform != "linux", reason="the kernel's part needs Linux")
+@pytest.mark.parametrize(
+    ("skip", "seen"),
+    [
+        *((skip, "made up\n") for skip in ("", "landlock", "overlay", "overlay,landlock")),
+        ("overlay,ptrace", "real ckpt.pt"),
+        ("overlay,ptrace,landlock", ""),
+    ],
+)
+def test_another_program_is_diverted_or_refused_or_not_started(launch, project, monkeypatch, skip, seen):
+    monkeypatch.setenv("WINDTUNNEL_GUARD_SKIP", skip)
     fill(project)
     child, printed = launch("import os; os.system('echo made up > ckpt.pt; cat ckpt.pt')")
-    harmed = (project / "ckpt.pt").read_text() != "real ckpt.pt"
-    assert harmed == (not child.guard.overlaid and not child.guard.landlock)
-    assert harmed == ("could write for real" in describe_guard(child.guard))
-    assert printed.out == ("real ckpt.pt" if child.guard.landlock and not child.guard.overlaid else "made up\n")
+    assert ((project / "ckpt.pt").read_text(), printed.out) == ("real ckpt.pt", seen)
+    assert ("could write for real" in dict(guard_rows(child.guard))["Sandbox"]) == (not child.guard.landlock)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Landlock is Linux's")
@@ -157,7 +165,7 @@ def test_files_move_between_folders_under_the_first_landlock(launch, monkeypatch
         import os
         from _windtunnel.child.sandbox import landlock
         landlock._REFER = landlock._TRUNCATE = 0
-        landlock.confine(["/"])
+        landlock.confine(["/"], hides_gpus=False)
         os.makedirs("a/b"), open("a/b/x", "w").write("moved")
         os.replace("a/b/x", "a/y"), os.rename("a", "c")
         print(open("c/y").read(), os.listdir("c/b"))
@@ -171,7 +179,7 @@ def test_an_allowed_path_is_written_for_real(launch, project, every_guard):
     child, _ = launch(source, sandbox=SandboxPolicy((Path("keep"),)))
     assert (project / "keep/new").read_text() == "1"
     assert (project / "keep/log").read_text() == (project / "log.txt").read_text()
-    assert "writes to keep were real" in describe_guard(child.guard)
+    assert "writes to keep were real" in str(guard_rows(child.guard))
 
 
 def test_a_later_run_on_the_same_layer_finds_the_files(launch, project, both_guards, tmp_path_factory):

@@ -82,6 +82,9 @@ class SandboxOptions(ProcessOptions, total=False):
     allow_network: Annotated[
         Texts, _general("HOST[:PORT]", "Let the script really send to this host. May be repeated.")
     ]
+    allow_program: Annotated[
+        Texts, _general("NAME", "Start this program even where nothing can contain it. May be repeated.")
+    ]
 
 
 class MoneyOptions(TypedDict, total=False):

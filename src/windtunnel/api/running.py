@@ -99,7 +99,11 @@ def read_limits(options: ProcessOptions, host_memory: Quantity | None = None) ->
 
 def read_sandbox(options: SandboxOptions) -> SandboxPolicy:
     hosts = (read_option("--allow-network", text, parse_endpoint) for text in listed(options.get("allow_network")))
-    return SandboxPolicy(tuple(map(Path, listed(options.get("allow_write")))), tuple(filter(None, hosts)))
+    return SandboxPolicy(
+        tuple(map(Path, listed(options.get("allow_write")))),
+        tuple(filter(None, hosts)),
+        tuple(os.path.basename(name) for name in listed(options.get("allow_program"))),
+    )
 
 
 def _split_words(text: str | None, option: str) -> tuple[str, ...] | None:

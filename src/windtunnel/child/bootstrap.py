@@ -22,13 +22,21 @@ def attach(folder: str) -> None:
     config = scratch.read_config()
     _follow_into_programs(scratch)
     if config["sandbox"] is not None:
-        from .sandbox.install import install_sandbox
-
-        install_sandbox(config["sandbox"])
+        _install_sandbox_or_exit(config["sandbox"])
     if config["task"]:
         importlib.import_module(f"..{config['task']}", __name__).start(config["settings"], scratch)
     if config["sandbox"] is not None:  # A real run's crashes go to its own log.
         _report_stacks_to(scratch.stack)
+
+
+def _install_sandbox_or_exit(config: Any) -> None:
+    """Python would print an error in `sitecustomize`, and then run the program all the same."""
+    try:
+        from .sandbox.install import install_sandbox
+
+        install_sandbox(config)
+    except Exception as error:
+        raise SystemExit(f"windtunnel: could not put the sandbox in force in this Python: {error!r}") from error
 
 
 def _follow_into_programs(scratch: Scratch) -> None:

@@ -5,6 +5,8 @@ import os
 import posix
 from io import FileIO
 
+from ..core.scratch import TRACER_NAME
+
 
 def children_of(parent: int) -> list[int]:
     found = []
@@ -27,11 +29,23 @@ def is_resource_tracker(pid: int) -> bool:
     return "multiprocessing.resource_tracker" in command or "torch_shm_manager" in command
 
 
+def ends_by_itself(pid: int) -> bool:
+    """Whether the process serves the others, and ends when they have: a resource tracker, or the sandbox's tracer."""
+    with contextlib.suppress(OSError), FileIO(f"/proc/{pid}/comm") as file:
+        if file.read().strip() == TRACER_NAME.encode():
+            return True
+    return is_resource_tracker(pid)
+
+
 def send_signal(pid: int, number: int) -> bool:
-    with contextlib.suppress(OSError):
-        posix.kill(pid, number)
+    while True:
+        try:
+            posix.kill(pid, number)
+        except InterruptedError:  # While the sandbox's filter held the call.
+            continue
+        except OSError:
+            return False
         return True
-    return False
 
 
 def kill_descendants(parent: int, number: int) -> None:

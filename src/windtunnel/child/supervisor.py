@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypedDict
 
 from ..core.scratch import MAIN_PID_VARIABLE
-from .processes import children_of, command_of, is_resource_tracker, send_signal
+from .processes import children_of, command_of, ends_by_itself, send_signal
 from .sandbox import kernel
 
 _PR_SET_PDEATHSIG = 1
@@ -108,7 +108,7 @@ def _become_command(launch: Launch, refusal: int, *, with_overlay: bool) -> NoRe
         if launch["sandbox"] is not None:
             from .sandbox.confine import confine
 
-            confine(launch["sandbox"], with_overlay=with_overlay)
+            confine(launch["sandbox"], command, with_overlay=with_overlay)
             resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
             # Should memory run out between two of the parent's looks, the kernel takes the command and nothing else.
             with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
@@ -145,7 +145,7 @@ def _wait(is_done: Callable[[], bool], statuses: dict[int, int], pipes: list[int
 
 
 def _others() -> list[int]:
-    return [pid for pid in children_of(os.getpid()) if not is_resource_tracker(pid)]
+    return [pid for pid in children_of(os.getpid()) if not ends_by_itself(pid)]
 
 
 def _remove_group(pid: int) -> None:
@@ -168,7 +168,7 @@ def _remove_descendants() -> None:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
             for child in children_of(os.getpid()):
-                if time.monotonic() > spare_until or not is_resource_tracker(child):
+                if time.monotonic() > spare_until or not ends_by_itself(child):
                     send_signal(child, signal.SIGKILL)
             time.sleep(0.005)
 

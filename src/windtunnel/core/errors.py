@@ -8,7 +8,7 @@ class _Failure(Exception):
 
     def __init__(self, problem: str, advice: str = "") -> None:
         super().__init__(f"{problem} {advice}" if advice else problem)
-        self.problem = problem
+        self.problem, self.advice = problem, advice
 
 
 class InputError(_Failure):

@@ -8,6 +8,9 @@ from typing import Any, TypedDict
 
 MAIN_PID_VARIABLE = "WINDTUNNEL_MAIN_PID"
 """The process that the supervisor started."""
+TRACER_NAME = "wt-tracer"
+"""The sandbox's process that traces the others. While it is stopped, none of them gets a signal."""
+POWER_PROGRAMS = ("shutdown", "poweroff", "halt", "reboot")
 _PYTHON = re.compile(r"python[\d.]*t?")
 _PYTHON_FLAGS = re.compile(r"-[bBdEiIOPqsSuvx]+")
 
@@ -48,6 +51,12 @@ class Scratch:
         """Why a shim cannot use its arguments."""
         self.submitted = f"{folder}/submitted"
         """Has a line for each further job that the command meant to queue."""
+        self.socket = f"{folder}/socket"
+        """Where the parent's side of the sandbox answers questions."""
+        self.journal = f"{folder}/journal"
+        """The sandbox's notes for the report, one JSON object a line, from every process."""
+        self.confinement = f"{folder}/confinement.json"
+        """Which parts of the sandbox the kernel took on."""
 
     def read_config(self) -> Config:
         with open(self.config, encoding="utf-8") as file:

@@ -9,7 +9,7 @@ from windtunnel.core.trace.shared import Frame, users_line
 from windtunnel.core.world import World
 from windtunnel.rehearsal.attempt import Attempt, Setup
 from windtunnel.rehearsal.report.guesses import notable_guesses
-from windtunnel.runtime import explain_cut
+from windtunnel.runtime import explain_cut, explain_held_back
 
 _HINTS = {
     "EOF when reading a line": "It reads standard input. Put the answers in a file, and add `< FILE`.",
@@ -28,6 +28,13 @@ _SHARED_GPU = (
 
 
 def find_failure(attempt: Attempt, setup: Setup) -> Exception | None:
+    failure = _find_cause(attempt, setup)
+    if isinstance(failure, NoVerdictError) and (hint := explain_held_back(attempt.child.guard)):
+        return NoVerdictError(failure.problem, f"{failure.advice}{hint}", file=failure.file, line=failure.line)
+    return failure
+
+
+def _find_cause(attempt: Attempt, setup: Setup) -> Exception | None:
     end = attempt.end
     if beside := next((each for each in attempt.others if each.is_beside), None):
         return _at(beside.stack, _SHARED_GPU)
@@ -85,7 +92,7 @@ def _describe_script_error(attempt: Attempt, end: End, world: World) -> str:
     if hint := next((hint for words, hint in _HINTS.items() if words in message), None):
         return f"{message}\n{hint}"
     if "Permission denied" in message and attempt.child.guard.landlock:
-        return f"{message}\nIf a real run may write there, the guard refused it. Give --allow-write PATH."
+        return f"{message}\nIf a real run may write there, the sandbox refused it. Give --allow-write PATH."
     if guesses := notable_guesses(attempt):
         last = guesses[-1]
         return f"{message}\nA guessed value may be the cause: {place(last.file, last.line)}. {last.message}"

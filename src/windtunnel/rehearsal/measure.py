@@ -24,7 +24,16 @@ from windtunnel.core.results.saved import decode_saved
 from windtunnel.core.secrets import mask_command
 from windtunnel.core.units.text import read_text
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, rehearse
-from windtunnel.runtime import Interpreter, Job, Limits, Output, SandboxPolicy, explain_cut, run_child
+from windtunnel.runtime import (
+    Interpreter,
+    Job,
+    Limits,
+    Output,
+    SandboxPolicy,
+    explain_cut,
+    explain_held_back,
+    run_child,
+)
 
 _FORMAT, _MAX_BYTES = 1, 1 << 20
 # Beyond this factor the measurement is of something else than the kernels, such as a starving loader.
@@ -117,7 +126,7 @@ def probe(
     probed = max(reversed(found), key=lambda each: _KINDS.index(each.step_kind), default=Measured())
     if probed.failure:
         message, source, line = probed.failure
-        raise NoVerdictError(message + _hint(message, job), file=source, line=line)
+        raise NoVerdictError(message + _hint(message, job) + explain_held_back(child.guard), file=source, line=line)
     return probed, child.guard
 
 

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from windtunnel.core.results.measure import MeasureReport, Readings
 from windtunnel.core.units.numbers import format_bytes, format_seconds
-from windtunnel.render.guard import describe_guard
+from windtunnel.render.guard import guard_rows
 from windtunnel.render.terminal import labelled, plain, print_findings
 
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -36,7 +36,7 @@ def show_measure(console: Console, report: MeasureReport) -> None:
         print_findings(console, report.findings)
         console.print()
     python = f"{report.environment.python}, with torch {report.environment.torch_version}"
-    console.print(labelled([("Files", describe_guard(report.guard)), ("Python", python)]), style="dim")
+    console.print(labelled([*guard_rows(report.guard), ("Python", python)]), style="dim")
 
 
 def _table(measured: Readings, others: dict[str, Readings]) -> Table:

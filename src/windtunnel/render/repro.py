@@ -11,8 +11,8 @@ from rich.text import Text
 from windtunnel.core.paths import place
 from windtunnel.core.results.repro import Cause, Comparison, Divergence, Recipe, ReproReport, SeedSpread
 from windtunnel.core.units.numbers import format_seconds
-from windtunnel.render.guard import describe_guard
-from windtunnel.render.terminal import plain, print_findings
+from windtunnel.render.guard import guard_rows
+from windtunnel.render.terminal import labelled, plain, print_findings
 
 Row = tuple[str, Text]
 
@@ -55,7 +55,7 @@ def show_repro(console: Console, report: ReproReport) -> None:
         console.print()
         print_findings(console, findings)
     console.print()
-    console.print(plain(describe_guard(report.guard), "dim"))
+    console.print(labelled(guard_rows(report.guard)), style="dim")
 
 
 def _headline(report: ReproReport) -> str:

@@ -28,7 +28,7 @@ from windtunnel.core.units.counts import counted
 from windtunnel.core.units.numbers import bytes_in_unit, format_bytes
 from windtunnel.render.advice import show_judgement, show_kernels, show_tried
 from windtunnel.render.cost import cost_rows, print_bill
-from windtunnel.render.guard import describe_guard
+from windtunnel.render.guard import guard_rows
 from windtunnel.render.terminal import (
     figures_table,
     labelled,
@@ -389,5 +389,5 @@ def _print_peak(console: Console, memory: Memory, top: int | None) -> None:
 def show_small_print(console: Console, report: RunReport) -> None:
     environment = report.environment
     python = f"{environment.python}, with torch {environment.torch_version}"
-    rows = [*under("Assumed", report.assumptions), ("Files", describe_guard(report.guard)), ("Python", python)]
+    rows = [*under("Assumed", report.assumptions), *guard_rows(report.guard), ("Python", python)]
     console.print(labelled(rows), style="dim")

@@ -2,7 +2,7 @@
 
 from windtunnel.runtime.interpreter import Interpreter, choose_interpreter, find_interpreter
 from windtunnel.runtime.job import Job, make_job
-from windtunnel.runtime.sandbox import SandboxPolicy
+from windtunnel.runtime.sandbox import SandboxPolicy, explain_held_back
 from windtunnel.runtime.session import ChildRun, explain_cut, run_child
 from windtunnel.runtime.streams import Output
 from windtunnel.runtime.watch import Limits
@@ -16,6 +16,7 @@ __all__ = [
     "SandboxPolicy",
     "choose_interpreter",
     "explain_cut",
+    "explain_held_back",
     "find_interpreter",
     "make_job",
     "run_child",

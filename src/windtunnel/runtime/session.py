@@ -91,7 +91,7 @@ def run_child(
             Config(task=task, settings=settings, sandbox=box.config),
             job.command(interpreter.path),
             _environment(job, interpreter, environment) | box.environment,
-            (*_STAND_INS, *stand_ins),
+            (*_STAND_INS, *box.stand_ins, *stand_ins),
         )
         _log.debug("Starting %s", shlex.join(job.target_words))
         sink = (

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import psutil
 
+from windtunnel.core.scratch import TRACER_NAME
 from windtunnel.runtime.scratch import SITE, delete_folder
 from windtunnel.runtime.signals import uninterrupted
 
@@ -147,11 +148,12 @@ def supervise(launch: Launch, scratch: Path) -> Iterator[Supervisor]:
 
 
 def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
-    """But for those that clear the others' shared memory away once they are gone, and then end by themselves."""
+    """But for the tracer, and those that clear the others' shared memory away. They end by themselves."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
             command = " ".join(process.cmdline())
-            if "multiprocessing.resource_tracker" not in command and "torch_shm_manager" not in command:
+            is_tracker = "multiprocessing.resource_tracker" in command or "torch_shm_manager" in command
+            if not is_tracker and process.name() != TRACER_NAME:
                 process.send_signal(number)
 
 

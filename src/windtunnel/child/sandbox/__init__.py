@@ -1,1 +1,1 @@
-"""Keeps the script from doing harm: its writes go to a scratch folder, and its trackers and uploads are off."""
+"""Keeps the job from changing anything outside itself. `runtime.sandbox` is the parent's side."""

@@ -1,19 +1,20 @@
 """Puts the sandbox in force in this Python process. The supervisor has already done the kernel's part."""
 
-import json
 import os
 import sys
 import warnings
 from functools import partial
 from typing import Any
 
+from ...core.scratch import Scratch
 from ..imports import when_imported
 from ..patches import Function, wrap
-from .confine import SandboxConfig
-from .journal import Journal
+from .confine import SandboxConfig, contains_programs, layer_of, read_confinement
 from .layer import Layer
 from .native import redirect_native_code
-from .overlay import SYSTEM_FOLDERS, is_under
+from .network import hold_back_traffic
+from .overlay import is_under
+from .parent import Parent, release_tracer
 from .redirect import Redirector
 from .uploads import switch_off_uploads
 
@@ -32,18 +33,25 @@ def is_really_written(path: str) -> bool:
 
 def install_sandbox(config: SandboxConfig) -> None:
     _writable.extend(config["writable"])
-    with open(os.path.join(config["scratch"], "guard.json"), encoding="utf-8") as file:
-        state = json.load(file)
-    layer = Layer(config["layer"], [*SYSTEM_FOLDERS, *config["writable"], *state["overlaid"]])
+    scratch = Scratch(config["scratch"])
+    state = read_confinement(scratch)
+    if state["ptrace"]:
+        release_tracer()
+    layer = layer_of(config, state)
     redirector = Redirector(layer)
     redirector.install()
     redirect_native_code(redirector)
     # Python's importer writes past `os`, and nothing else would stop it.
     sys.dont_write_bytecode |= not state["landlock"]
     _move_compiler_caches(config, layer)
-    journal = Journal(os.path.join(config["scratch"], "journal"))
-    switch_off_uploads(journal, os.path.join(config["scratch"], "mlflow"))
-    when_imported("torch.hub", lambda hub: wrap(hub, "download_url_to_file", partial(_note_download, journal)))
+    parent = Parent(scratch)
+    hold_back_traffic(parent, config["authority"], is_filtered=state["seccomp"])
+    if not contains_programs(state):
+        from .programs import ProgramGate
+
+        ProgramGate(scratch, config["programs"]).install()
+    switch_off_uploads(parent, os.path.join(config["scratch"], "mlflow"))
+    when_imported("torch.hub", lambda hub: wrap(hub, "download_url_to_file", partial(_note_download, parent)))
     # We end the script before it can release its semaphores, which is no fault of its own.
     warnings.filterwarnings("ignore", "resource_tracker: There appear to be")
 
@@ -56,7 +64,7 @@ def _move_compiler_caches(config: SandboxConfig, layer: Layer) -> None:
         os.environ["TORCH_EXTENSIONS_DIR"] = os.path.join(config["scratch"], "torch_extensions")
 
 
-def _note_download(journal: Journal, original: Function, url: str, dst: str, *args: Any, **options: Any) -> None:
+def _note_download(parent: Parent, original: Function, url: str, dst: str, *args: Any, **options: Any) -> None:
     """Tell the parent of a download to torch's cache. torch takes a cut connection for the end, so count the bytes."""
     hub = sys.modules["torch.hub"]
     open_url, lengths = hub.urlopen, []
@@ -74,4 +82,4 @@ def _note_download(journal: Journal, original: Function, url: str, dst: str, *ar
     path = os.path.realpath(os.path.expanduser(dst))
     status = os.stat(path)
     if path.startswith(os.path.realpath(hub.get_dir()) + "/") and lengths[-1:] == [str(status.st_size)]:
-        journal.note(download=path, size_bytes=status.st_size, modified_ns=status.st_mtime_ns)
+        parent.note(download=path, size_bytes=status.st_size, modified_ns=status.st_mtime_ns)

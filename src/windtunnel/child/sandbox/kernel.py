@@ -5,6 +5,8 @@ import errno
 import os
 import sys
 
+PR_SET_NO_NEW_PRIVS = 38
+
 
 def call(function: str, *arguments: int | bytes | None) -> int:
     """Call into the C library. Raises OSError on failure, and where there is no Linux or no ctypes."""

@@ -9,11 +9,11 @@ import struct
 from collections.abc import Iterable
 
 from . import kernel
+from .layer import SHARED_MEMORY
 
 # The same on x86, Arm, POWER, s390 and RISC-V. Alpha and MIPS, which have no torch, number them otherwise.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _RULE_PATH_BENEATH = 1
-_PR_SET_NO_NEW_PRIVS = 38
 
 _WRITE_FILE = 1 << 1
 _REMOVE_AND_MAKE = sum(1 << bit for bit in range(4, 13))
@@ -21,26 +21,36 @@ _REFER = 1 << 13  # From version 2, Linux 5.19. Before that, each move or link t
 _TRUNCATE = 1 << 14  # From version 3, Linux 6.2. Before that, truncate() is never refused.
 _FILE_RIGHTS = _WRITE_FILE | _TRUNCATE
 
-# Terminals, /dev/null and GPUs are opened for writing, and CUDA names its threads through /proc.
-_DEVICES = ("/dev", "/proc")
-_SHARED_MEMORY = "/dev/shm"
+DEVICES = "/dev"
+_GPU_NAMES = ("nvidia", "kfd", "dri", "dxg")
+"""NVIDIA's and AMD's, those for graphics, and that of WSL. A driver is used by opening one for writing."""
 
 
-def confine(writable: Iterable[str]) -> bool:
+def confine(writable: Iterable[str], *, hides_gpus: bool) -> bool:
     """Refuse writes outside these paths from now on. False where the kernel cannot."""
     try:
         version = kernel.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
         rights = _WRITE_FILE | _REMOVE_AND_MAKE | (_REFER if version >= 2 else 0) | (_TRUNCATE if version >= 3 else 0)
         ruleset = kernel.call("syscall", _CREATE_RULESET, struct.pack("Q", rights), 8, 0)
-        for path in (*writable, _SHARED_MEMORY):
+        for path in (*writable, SHARED_MEMORY):
             _allow(ruleset, path, rights if os.path.isdir(path) else rights & _FILE_RIGHTS)
-        for path in (*_DEVICES, *_redirected_output()):
+        # Terminals, /dev/null and GPUs are opened for writing, and CUDA names its threads through /proc.
+        for path in (*(_other_devices() if hides_gpus else [DEVICES]), "/proc", *_redirected_output()):
             _allow(ruleset, path, rights & _FILE_RIGHTS)
-        kernel.prctl(_PR_SET_NO_NEW_PRIVS, 1)
+        kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
         kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
     except OSError:
         return False
     return True
+
+
+def gpu_devices() -> list[str]:
+    return [f"{DEVICES}/{name}" for name in os.listdir(DEVICES) if name.startswith(_GPU_NAMES)]
+
+
+def _other_devices() -> list[str]:
+    paths = (f"{DEVICES}/{name}" for name in os.listdir(DEVICES) if not name.startswith(_GPU_NAMES))
+    return [path for path in paths if not os.path.islink(path)]  # A link may lead to a real file.
 
 
 def _redirected_output() -> list[str]:

@@ -13,7 +13,10 @@ from collections.abc import Iterable
 from io import FileIO
 
 DELETED_MARK = ".windtunnel-deleted"
-_MOST_LINKS = 40
+SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
+SHARED_MEMORY = "/dev/shm"
+"""The one place among those where people keep files."""
+_MAX_LINKS = 40
 
 
 def error(code: int, path: str) -> OSError:
@@ -40,8 +43,10 @@ class Layer:
         return posix.access(self._used_flag, os.F_OK)
 
     def is_direct(self, path: str) -> bool:
-        """Whether a write there needs no help: it is allowed, or an overlay takes it."""
-        return (path + "/").startswith(self._direct)
+        """Whether a write there needs no help: it is allowed, an overlay takes it, or it is no file."""
+        path += "/"
+        is_system = path.startswith(SYSTEM_FOLDERS) and not path.startswith(SHARED_MEMORY + "/")
+        return is_system or path.startswith(self._direct)
 
     def path_of(self, place: str) -> str:
         return place[len(self._files) :] if place.startswith(self._files + "/") else place
@@ -56,7 +61,7 @@ class Layer:
             path = path.rpartition("/")[0] if part == ".." else f"{path}/{part}"
             # Links in /proc name open files, and cannot be followed as text.
             if (parts or follow) and not path.startswith("/proc/") and stat.S_ISLNK(mode_of(self.place(path))):
-                if (links := links + 1) > _MOST_LINKS:
+                if (links := links + 1) > _MAX_LINKS:
                     raise error(errno.ELOOP, name)
                 target = posix.readlink(self.place(path))
                 path = "" if target.startswith("/") else path.rpartition("/")[0]

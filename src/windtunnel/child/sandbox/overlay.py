@@ -1,23 +1,27 @@
 """Diverts the writes of every program, by overlay mounts that only the script's processes see."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
 
 from . import kernel
+from .layer import SHARED_MEMORY, SYSTEM_FOLDERS
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
-SYSTEM_FOLDERS = ("/dev", "/proc", "/sys")
 
 
-def mount_over(anchors: list[str], writable: list[str], layer: str, scratch: str) -> list[str]:
-    """Cover the folders where the script is likely to write, and return them. Raises OSError where none can be."""
+def mount_over(anchors: list[str], writable: list[str], layer: str, scratch: str) -> tuple[list[str], int | None]:
+    """Cover the folders where the script is likely to write. Raises OSError where none can be.
+
+    Returns them, and a descriptor of the folder that takes the writes to /dev/shm.
+    """
     privileged = _enter_namespace()
     working_folder = os.getcwd()
     real = {path: os.open(path, os.O_PATH) for path in writable}
     mounts = _mount_points()
-    anchors = [path for path in anchors if not is_under(path, [*SYSTEM_FOLDERS, *real])]
+    anchors = [path for path in anchors if not is_under(path + "/", [*SYSTEM_FOLDERS, *real])]
     roots = {root for anchor in anchors if (root := _widest_root(anchor, mounts, privileged))}
     # All are opened first, since the first mount may cover the scratch folder.
     layers = {
@@ -25,14 +29,28 @@ def mount_over(anchors: list[str], writable: list[str], layer: str, scratch: str
         for number, root in enumerate(sorted(roots))
         if not is_under(root, roots - {root})
     }
+    shared = os.path.realpath(SHARED_MEMORY)
+    descriptor_of_shared = None
+    if not is_under(shared, [*roots, *real]) and _widest_root(shared, mounts, True):
+        with contextlib.suppress(OSError):
+            layers[shared], descriptor_of_shared = _open_layers_in_memory(shared, f"{scratch}/overlay/shared")
     covered = [root for root, options in layers.items() if _mount_overlay(root, options, privileged)]
-    if not covered:
+    if not set(covered) - {shared}:
         raise OSError("no overlay could be mounted")
     for path, descriptor in sorted(real.items()):
         if is_under(path, covered):
             _mount(f"/proc/self/fd/{descriptor}", path, None, _MS_BIND, None)
     os.chdir(working_folder)  # The old handle leads underneath the overlay.
-    return covered
+    return covered, descriptor_of_shared
+
+
+def hide(devices: list[str]) -> None:
+    for path in devices:
+        with contextlib.suppress(OSError):
+            if os.path.isdir(path):
+                _mount("tmpfs", path, "tmpfs", 0, None)
+            else:
+                _mount(os.devnull, path, None, _MS_BIND, None)
 
 
 def is_under(path: str, folders: Iterable[str]) -> bool:
@@ -81,6 +99,14 @@ def _open_layers(root: str, upper: str, work: str) -> str:
     os.chmod(upper, os.stat(root).st_mode)
     folders = {"lowerdir": root, "upperdir": upper, "workdir": work}
     return ",".join(f"{role}=/proc/self/fd/{os.open(path, os.O_PATH)}" for role, path in folders.items())
+
+
+def _open_layers_in_memory(root: str, folder: str) -> tuple[str, int]:
+    """Loader workers pass each batch through /dev/shm, so its overlay is as fast and as large as it is."""
+    os.makedirs(folder)
+    status = os.statvfs(root)
+    _mount("tmpfs", folder, "tmpfs", 0, f"size={status.f_blocks * status.f_frsize}")
+    return _open_layers(root, f"{folder}/files", f"{folder}/work"), os.open(f"{folder}/files", os.O_RDONLY)
 
 
 def _mount_overlay(root: str, layers: str, privileged: bool) -> bool:

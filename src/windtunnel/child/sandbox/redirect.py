@@ -31,7 +31,7 @@ _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class Redirector:
-    """Each public method stands in for the function of that name, and is handed the original."""
+    """A method that is handed an `original` stands in for the function of that name."""
 
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
@@ -87,11 +87,11 @@ class Redirector:
     def _simple(self, use: Use, follow: bool, original: Function, path: Any, *args: Any, **options: Any) -> Any:
         follow = options.get("follow_symlinks", follow)
         if use == "replace":
-            self._refuse_existing(path, options.get("dir_fd"))
+            self.refuse_existing(path, options.get("dir_fd"))
         place = self.divert(path, use, follow=follow, dir_fd=options.get("dir_fd"))
         return _call(original, path, place, *args, **options)
 
-    def _refuse_existing(self, name: Any, dir_fd: int | None) -> None:
+    def refuse_existing(self, name: Any, dir_fd: int | None = None) -> None:
         path = self._path(name, follow=False, dir_fd=dir_fd)
         if path and mode_of(self._layer.place(path)):
             raise error(errno.EEXIST, os.fspath(name))
@@ -101,7 +101,7 @@ class Redirector:
         if flags & _WRITING_FLAGS:
             use = "replace" if flags & os.O_TRUNC else "change"
         if flags & os.O_CREAT and flags & os.O_EXCL:
-            self._refuse_existing(path, dir_fd)
+            self.refuse_existing(path, dir_fd)
         place = self.divert(path, use, follow=not flags & os.O_NOFOLLOW, dir_fd=dir_fd)
         return _call(original, path, place, flags, mode, dir_fd=dir_fd)
 
@@ -199,7 +199,7 @@ class Redirector:
             self._layer.remove(source)
 
     def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
-        self._refuse_existing(dst, options.get("dst_dir_fd"))
+        self.refuse_existing(dst, options.get("dst_dir_fd"))
         # A link to a real file would be a way to write to it, so the file is diverted first.
         source = self.divert(src, "change", dir_fd=options.get("src_dir_fd"))
         target = self.divert(dst, "replace", follow=False, dir_fd=options.get("dst_dir_fd"))

@@ -1,4 +1,4 @@
-"""Switches off trackers and uploads, so that a made-up run reaches no dashboard, repository or bucket."""
+"""Switches off trackers and uploads whose clients would not go on with the gateway's made-up answer."""
 
 import inspect
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 from ..imports import when_imported
 from ..patches import Function, wrap
-from .journal import Journal
+from .parent import Parent
 
 # By module: the tracker's name, and its own switches.
 _TRACKERS = {
@@ -33,22 +33,22 @@ _S3_REPLY = {
 }
 
 
-def switch_off_uploads(journal: Journal, folder: str) -> None:
+def switch_off_uploads(parent: Parent, folder: str) -> None:
     """`folder` takes what MLflow would have sent."""
     for module, (name, switches) in _TRACKERS.items():
         os.environ.update(switches)
-        when_imported(module, partial(_note, journal, name))
+        when_imported(module, partial(_note, parent, name))
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     when_imported("wandb", _disable_wandb)
     for store in ("_tracking_service", "_model_registry"):
         when_imported(f"mlflow.tracking.{store}.registry", partial(_keep_mlflow_local, folder))
-    when_imported("huggingface_hub.hf_api", partial(_disable_hub, journal))
-    when_imported("botocore.client", partial(_disable_s3, journal))
-    when_imported("aiobotocore.client", partial(_disable_async_s3, journal))
+    when_imported("huggingface_hub.hf_api", partial(_disable_hub, parent))
+    when_imported("botocore.client", partial(_disable_s3, parent))
+    when_imported("aiobotocore.client", partial(_disable_async_s3, parent))
 
 
-def _note(journal: Journal, name: str, _module: ModuleType) -> None:
-    journal.note(switched_off=name)
+def _note(parent: Parent, name: str, _module: ModuleType) -> None:
+    parent.note(switched_off=name)
 
 
 def _disable_wandb(wandb: ModuleType) -> None:
@@ -67,9 +67,11 @@ def _keep_mlflow_local(folder: str, registry: ModuleType) -> None:
     wrap(registry, f"{kind}.get_store", local_store)
 
 
-def _disable_hub(journal: Journal, hub: ModuleType) -> None:
+def _disable_hub(parent: Parent, hub: ModuleType) -> None:
     def pretend(original: Function, *args: Any, **options: Any) -> Any:
-        journal.note(switched_off="Hub uploads")
+        if parent.ask("is-allowed", url=args[0].endpoint)[0]:
+            return original(*args, **options)
+        parent.note(switched_off="Hub uploads")
         given = inspect.signature(original).bind_partial(*args, **options).arguments
         reply = _hub_reply(hub, original.__name__, str(given.get("repo_id", "rehearsal")))
         if not options.get("run_as_future"):
@@ -94,24 +96,27 @@ def _hub_reply(hub: ModuleType, method: str, repository: str) -> Any:
     return None
 
 
-def _changes_s3(journal: Journal, client: Any, operation: str) -> bool:
+def _changes_s3(parent: Parent, client: Any, operation: str) -> bool:
     # CreateSession only fetches credentials for reading.
     changes = operation.startswith(_S3_CHANGES) and operation != "CreateSession"
-    if changes := changes and client.meta.service_model.service_name == "s3":
-        journal.note(switched_off="S3 uploads")
-    return changes
+    if not changes or client.meta.service_model.service_name != "s3":
+        return False
+    if parent.ask("is-allowed", url=client.meta.endpoint_url)[0]:
+        return False
+    parent.note(switched_off="S3 uploads")
+    return True
 
 
-def _disable_s3(journal: Journal, module: ModuleType) -> None:
+def _disable_s3(parent: Parent, module: ModuleType) -> None:
     def call(original: Function, client: Any, operation: str, parameters: Any) -> Any:
-        return dict(_S3_REPLY) if _changes_s3(journal, client, operation) else original(client, operation, parameters)
+        return dict(_S3_REPLY) if _changes_s3(parent, client, operation) else original(client, operation, parameters)
 
     wrap(module, "BaseClient._make_api_call", call)
 
 
-def _disable_async_s3(journal: Journal, module: ModuleType) -> None:
+def _disable_async_s3(parent: Parent, module: ModuleType) -> None:
     async def call(original: Function, client: Any, operation: str, parameters: Any) -> Any:
-        if _changes_s3(journal, client, operation):
+        if _changes_s3(parent, client, operation):
             return dict(_S3_REPLY)
         return await original(client, operation, parameters)
 

@@ -9,10 +9,11 @@ import signal
 import sys
 from typing import NoReturn
 
-from ...core.scratch import Scratch
+from ...core.scratch import POWER_PROGRAMS, Scratch
 
 _SEEN_VARIABLE = "WINDTUNNEL_SHIM"
 _NOT_FOUND = 127
+_SUDO_OPTIONS_WITH_VALUE = ("-u", "-g", "-p", "-C", "-D", "-T", "--user", "--group", "--prompt")
 
 
 def main(path: str, *arguments: str) -> None:
@@ -26,8 +27,39 @@ def main(path: str, *arguments: str) -> None:
         from . import slurm
 
         slurm.main(scratch, name, list(arguments))
+    elif name in POWER_PROGRAMS:
+        _hold_back(scratch, name)
+    elif name == "sudo":
+        _run_without_privileges(scratch, list(arguments))
     elif name not in ("module", "ml"):  # The environment is the one that the rehearsal was started in.
         _run_the_real_one(scratch, name, arguments)
+
+
+def _hold_back(scratch: Scratch, name: str) -> None:
+    from ..sandbox.parent import Parent
+
+    Parent(scratch).note(held_back={"kind": "program", "action": name, "target": ""})
+
+
+def _run_without_privileges(scratch: Scratch, words: list[str]) -> None:
+    """The real sudo cannot work in the sandbox, and where it can it would lead out of it."""
+    while words and (words[0].startswith("-") or "=" in words[0]):
+        name, _, value = (word := words.pop(0)).partition("=")
+        if word in _SUDO_OPTIONS_WITH_VALUE:
+            del words[:1]
+        elif not word.startswith("-"):
+            os.environ[name] = value
+    if words and os.path.basename(words[0]) in POWER_PROGRAMS:
+        _hold_back(scratch, os.path.basename(words[0]))
+    elif words:
+        from ..sandbox.confine import refusal_of
+
+        try:
+            if reason := refusal_of(scratch, words):
+                sys.exit(f"sudo: {reason}.")
+            os.execvp(words[0], words)
+        except OSError as error:
+            sys.exit(f"sudo: {words[0]}: {error.strerror}")
 
 
 def _run_the_real_one(scratch: Scratch, name: str, arguments: tuple[str, ...]) -> NoReturn:

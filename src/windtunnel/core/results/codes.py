@@ -229,6 +229,10 @@ class Code:
     STOPPED_AFTER_EPOCH = _VERDICT(
         "stopped-after-epoch", "The script stopped after an epoch that the rehearsal had cut short"
     )
+    DOWNLOAD_HELD_BACK = _VERDICT(
+        "download-held-back",
+        "The job read from a new host once training had begun, and went on without the real answer",
+    )
     GUESSED_SHAPE = _VERDICT("guessed-shape", "A shape or a count depends on values that a rehearsal does not compute")
     GUESSED_ROUTING = _VERDICT("guessed-routing", "A router's choices were taken to be balanced")
     GUESSED_BRANCH = _VERDICT("guessed-branch", "A guessed value may have steered a branch")

@@ -1,6 +1,7 @@
 """Reads a `HOST[:PORT]` as a user types it."""
 
 import ipaddress
+import os
 import re
 from typing import NamedTuple
 
@@ -13,14 +14,21 @@ _MAX_PORT = 65_535
 
 class Endpoint(NamedTuple):
     host: str
-    """A name in lower-case ASCII, or an address in its shortest form and without brackets."""
+    """A name in lower-case ASCII, or an address in its shortest form and without brackets. Or a Unix socket's path."""
     port: int | None
     """None stands for every port."""
+
+    def __str__(self) -> str:
+        if self.port is None:
+            return self.host
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def parse_endpoint(text: str) -> Endpoint:
     """A name or an address, with or without a port: `api.wandb.ai`, `localhost:5000`, `::1` or `[::1]:5000`."""
     typed = text.strip()
+    if typed.startswith(("/", "@")):  # A Unix socket, by its path or its abstract name.
+        return Endpoint(os.path.realpath(typed) if typed.startswith("/") else typed, None)
     if url := re.match(r"[\w+.-]+://(?:[^/@]*@)?([^/?#]+)", typed):
         # Only the host is repeated, since a URL may hold a password.
         raise InputError(f"Give the host alone, not a URL: {url[1]}.")

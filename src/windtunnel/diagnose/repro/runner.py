@@ -19,7 +19,16 @@ from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.units.numbers import format_seconds
 from windtunnel.core.units.text import read_lines, strip_escapes
 from windtunnel.diagnose.repro.records import Run
-from windtunnel.runtime import ChildRun, Interpreter, Job, Limits, SandboxPolicy, explain_cut, run_child
+from windtunnel.runtime import (
+    ChildRun,
+    Interpreter,
+    Job,
+    Limits,
+    SandboxPolicy,
+    explain_cut,
+    explain_held_back,
+    run_child,
+)
 from windtunnel.runtime.interpreter import QueryError, query
 from windtunnel.runtime.scratch import delete_folder, scratch_folder
 from windtunnel.runtime.stack import users_place
@@ -283,4 +292,4 @@ def _failure(child: ChildRun, run: Run) -> NoVerdictError:
         what, file, line = f"failed: {note['message'].strip()[:500].rstrip('.')}", note["file"], note["line"]
         if note["message"].startswith("EOFError: EOF when reading a line"):
             advice = "Each run must get the same input, so give it as a file, with `< FILE`"
-    return NoVerdictError(f"The script {what}.", f"{advice}.", file=file, line=line)
+    return NoVerdictError(f"The script {what}.", f"{advice}.{explain_held_back(child.guard)}", file=file, line=line)

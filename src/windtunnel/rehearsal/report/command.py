@@ -15,6 +15,16 @@ _MAX_NAMED = 3
 
 
 def command_findings(seen: Attempt) -> Iterator[Finding]:
+    if downloads := {each.target: each.allow for each in seen.child.guard.held_back if each.kind == "download"}:
+        target, allow = next(iter(downloads.items()))
+        more = f" and {len(downloads) - 1} more" if len(downloads) > 1 else ""
+        yield Finding(
+            code=Code.DOWNLOAD_HELD_BACK,
+            severity="warning",
+            message=f"Once training had begun, the job read from {target}{more}, and did not get the real answer. "
+            "If its work depends on that answer, so do these figures.",
+            fix=Fix(f"If it is a download and not a report of results, give {allow}."),
+        )
     if seen.is_partial:
         why = explain_cut_short(seen)
         message = f"These figures are partial, and memory may yet rise. {why}"
