@@ -92,6 +92,13 @@ def test_a_checkpoint_in_shared_memory_is_not_overwritten(launch, monkeypatch, s
         assert file.read_text() == "made up"
 
 
+def test_a_shell_script_does_not_outlive_its_tracer(launch, project, monkeypatch):
+    monkeypatch.setenv("WINDTUNNEL_GUARD_SKIP", "overlay,landlock")
+    text = "kill -9 $(awk '/TracerPid/ { print $2 }' /proc/$$/status | grep -vx 0); sleep 1; echo real > out"
+    child, _ = launch(SHELL, text, expect=None)
+    assert (child.signal_name, (project / "out").exists()) == ("SIGKILL", False)
+
+
 @pytest.fixture
 def bystander():
     with subprocess.Popen(["sleep", "100"], start_new_session=True) as process:

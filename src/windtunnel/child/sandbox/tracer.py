@@ -27,6 +27,7 @@ _CONTINUE, _SYSCALL, _GET_EVENT, _GET_REGISTERS, _SET_REGISTERS = 7, 24, 0x4201,
 _SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL = 0x4206, 0x4207, 0x4208, 0x420E
 _OPTIONS = 0x1F
 """Mark the stops at system calls, and follow fork, vfork, clone and exec."""
+_SET_OPTIONS, _EXIT_KILL = 0x4200, 1 << 20
 _FORKS, _EXEC, _STOP = (1, 2, 3), 4, 128
 _ENTRY = 1
 _WAIT_ALL = 0x40000000
@@ -158,6 +159,7 @@ class _Tracer:
         self._early: set[int] = set()
         """Those that stopped before their parent told of them."""
         self._open_calls: dict[int, _Call] = {}
+        self._is_proven = False
         if self._ptrace(_SEIZE, first, 0, _OPTIONS) or self._ptrace(_INTERRUPT, first, 0, 0):
             raise PermissionError("ptrace is not allowed")
 
@@ -220,6 +222,9 @@ class _Tracer:
         if call.changed:
             self._open_calls[pid] = call
             self._set_registers(pid, call.changed, None)
+            if not self._is_proven and call.result is None:
+                # Now that the command will rely on us, it must not go on undiverted should we die.
+                self._is_proven = not self._ptrace(_SET_OPTIONS, pid, 0, _OPTIONS | _EXIT_KILL)
 
     def _set_registers(self, pid: int, arguments: dict[int, int], result: int | None) -> None:
         positions, result_position = _REGISTERS[PROCESSOR]
