@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 _DNS_PORT = 53
 _LISTENING = "0A"
 _DIAL_SECONDS = 60
+_OWN_SECONDS = 1
+"""How long a port that the job listened on still counts as its own. Finding that out takes milliseconds."""
 # Services that the C library asks for names and users, and those that CUDA needs on a real run.
 _SERVICES = ("nscd/", "systemd/resolve/", "systemd/userdb/", "avahi-daemon/", "nslcd/", "mDNSResponder", "nvidia-")
 _SYSTEM_SOCKETS = (
@@ -41,6 +43,7 @@ class Broker:
         self._own_folders = tuple(f"{folder}/" for folder in own_folders)
         self._supervisor = self._session = 0
         self._sinks: dict[tuple[int, Address], socket.socket] = {}
+        self._own_until: dict[tuple[str, Address], float] = {}
         self._threads: list[threading.Thread] = []
         self._is_closing = False
 
@@ -114,10 +117,13 @@ class Broker:
         if not _is_local(address.host):
             return False
         protocol = "tcp" if kind == socket.SOCK_STREAM else "udp"
+        if time.monotonic() < self._own_until.get((protocol, address), 0):
+            return True
         # In this order, a listener that the job opens in between is not taken for another's.
         is_served = _is_served(protocol, address)
         for bound in self._own_sockets(protocol):
             if bound and bound.port == address.port and _covers(bound.ip, address.host):
+                self._own_until[protocol, address] = time.monotonic() + _OWN_SECONDS
                 return True
         if protocol == "tcp" and not (_answers(address) if is_served is None else is_served):
             raise ConnectionRefusedError(errno.ECONNREFUSED, "nobody listens")
