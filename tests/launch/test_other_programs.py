@@ -139,6 +139,15 @@ def test_a_shutdown_line_only_seems_to_succeed(launch, project, script):
     assert [(each.action, each.count) for each in child.guard.held_back] == [("shutdown", 2), ("poweroff", 1)]
 
 
+def test_a_further_job_is_listed_and_not_queued(launch, project, script):
+    (project / "bin").mkdir()
+    script("#!/bin/sh\necho reached the stand-in", "bin/sbatch").chmod(0o755)
+    text = 'touch "$TMPDIR/../gpu-in-use"; sbatch next.sbatch'
+    child, printed = launch(SHELL, text, environment={"PATH": f"{project}/bin:{os.environ['PATH']}"})
+    assert printed.out.startswith("Submitted batch job")
+    assert [(each.kind, each.action) for each in child.guard.held_back] == [("job", "sbatch next.sbatch")]
+
+
 def test_a_program_that_nothing_can_contain_is_not_started_unless_it_is_allowed(launch, script, monkeypatch):
     monkeypatch.setenv("WINDTUNNEL_GUARD_SKIP", "seccomp")
     script("#!/bin/sh\necho started", "notify").chmod(0o755)

@@ -80,6 +80,11 @@ def test_a_command_is_masked_word_by_word():
     assert mask_command(words) == mask_command(masked) == masked
 
 
+def test_a_shells_line_keeps_all_but_its_secrets():
+    masked = ["bash", "-c", "HF_TOKEN=*** python t.py --lr 1 --password ***"]
+    assert mask_command(["bash", "-c", "HF_TOKEN=a python t.py --lr 1 --password b"]) == mask_command(masked) == masked
+
+
 def test_a_known_secret_is_masked_without_its_name(monkeypatch, tmp_path):
     monkeypatch.setenv("SERVICE_TOKEN", "from-the-environment")
     monkeypatch.setenv("SERVICE_CREDENTIALS", str(tmp_path))

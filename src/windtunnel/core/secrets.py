@@ -78,6 +78,8 @@ class Secrets:
         masked = list(words)
         for position, (before, word) in enumerate(zip(["", *words], words, strict=False)):
             name, equals, value = word.partition("=")
+            if before == "-c" or (len(words) == 1 and not word.startswith(("-", "+"))):
+                continue  # A shell's whole line, which is masked as text.
             if _OPTION.fullmatch(before) and not word.startswith("--") and _is_secret(before, word):
                 masked[position] = MASK
                 self._remember(word)
