@@ -293,6 +293,6 @@ def test_a_fault_in_one_rank_is_found_there(repro, marked):
 
 def test_the_report_leads_with_the_verdict_and_shows_the_line_and_the_fix(repro, training):
     report = repro(training(each="batch = x * np.random.rand()  # [red]")).stdout
-    assert report.startswith("Not reproducible: the runs part at step 1.\nThis is a leak")
+    assert report.startswith("Not reproducible: the runs diverge at step 1.\nThis has a cause")
     assert "batch = x * np.random.rand()  # [red]" in report
     assert "np.random.seed(0)" in report

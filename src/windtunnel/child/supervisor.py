@@ -27,7 +27,7 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _COULD_NOT_START = 127
 
 
-class Launch(TypedDict):
+class Instructions(TypedDict):
     """Written by `runtime.supervisor`."""
 
     command: list[str]
@@ -42,15 +42,17 @@ class Launch(TypedDict):
     """How long processes may outlive a command that ended well."""
 
 
-def main(launch_file: str, descriptor: str) -> None:
-    with open(launch_file, encoding="utf-8") as file:
-        launch: Launch = json.load(file)
+def main(instructions_file: str, descriptor: str) -> None:
+    with open(instructions_file, encoding="utf-8") as file:
+        instructions: Instructions = json.load(file)
     line = int(descriptor)
     os.set_inheritable(line, False)
     signals = _signals_as_pipe()
     # Orphans then come to us, even those that left the session, as torchrun's ranks do.
-    adopts = launch["adopts_orphans"] and kernel.prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    pid = _start(launch, with_overlay=launch["sandbox"] is not None) or _start(launch, with_overlay=False)
+    adopts = instructions["adopts_orphans"] and kernel.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    pid = _start(instructions, with_overlay=instructions["sandbox"] is not None) or _start(
+        instructions, with_overlay=False
+    )
     statuses: dict[int, int] = {}
     try:
         _tell(line, pid)
@@ -60,10 +62,10 @@ def main(launch_file: str, descriptor: str) -> None:
             line,
             [os.waitstatus_to_exitcode(statuses[pid]) if has_ended else -signal.SIGKILL, time.monotonic() - started],
         )
-        if not has_ended and launch["grace_seconds"] and send_signal(pid, signal.SIGTERM):
-            _wait(lambda: pid in statuses, statuses, [], launch["grace_seconds"])
+        if not has_ended and instructions["grace_seconds"] and send_signal(pid, signal.SIGTERM):
+            _wait(lambda: pid in statuses, statuses, [], instructions["grace_seconds"])
         if has_ended and statuses[pid] == 0:
-            _wait(lambda: not _others(), statuses, [line, signals], launch["linger_seconds"])
+            _wait(lambda: not _others(), statuses, [line, signals], instructions["linger_seconds"])
         left = sorted({os.path.basename(command_of(other)[0]) for other in _others()}) if has_ended else []
     finally:
         if adopts:
@@ -75,7 +77,7 @@ def main(launch_file: str, descriptor: str) -> None:
     with contextlib.suppress(ConnectionError):
         while os.read(line, 64):
             pass
-    _delete(launch["scratch"])
+    _delete(instructions["scratch"])
 
 
 def _signals_as_pipe() -> int:
@@ -87,12 +89,12 @@ def _signals_as_pipe() -> int:
     return reader
 
 
-def _start(launch: Launch, *, with_overlay: bool) -> int:
+def _start(instructions: Instructions, *, with_overlay: bool) -> int:
     """The command's process id, or 0 if the overlay was refused: a half-built namespace cannot be left, only ended."""
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
-        _become_command(launch, writer, with_overlay=with_overlay)
+        _become_command(instructions, writer, with_overlay=with_overlay)
     os.close(writer)
     with open(reader, "rb") as refusal:
         if refusal.read() and with_overlay:
@@ -101,14 +103,14 @@ def _start(launch: Launch, *, with_overlay: bool) -> int:
     return pid
 
 
-def _become_command(launch: Launch, refusal: int, *, with_overlay: bool) -> NoReturn:
-    command = launch["command"]
+def _become_command(instructions: Instructions, refusal: int, *, with_overlay: bool) -> NoReturn:
+    command = instructions["command"]
     try:
         os.setsid()
-        if launch["sandbox"] is not None:
+        if instructions["sandbox"] is not None:
             from .sandbox.confine import confine
 
-            confine(launch["sandbox"], command, with_overlay=with_overlay)
+            confine(instructions["sandbox"], command, with_overlay=with_overlay)
             resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
             # Should memory run out between two of the parent's looks, the kernel takes the command and nothing else.
             with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:

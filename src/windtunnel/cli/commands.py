@@ -113,7 +113,7 @@ def measure(typed: CommandLine, words: Words = None, **options: Unpack[declared.
 
 
 def repro(typed: CommandLine, words: Words = None, **options: Unpack[declared.ReproOptions]) -> Status:
-    """Run a script twice, and find the line where the runs part and why.
+    """Run a script twice, and find the line where the runs diverge and why.
 
     Example: windtunnel repro train.py --epochs 2
 

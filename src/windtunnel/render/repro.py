@@ -17,10 +17,10 @@ from windtunnel.render.terminal import labelled, plain, print_findings
 Row = tuple[str, Text]
 
 _NATURES = {
-    "leak": "This is a leak that you should mend, not kernel noise.",
+    "leak": "This has a cause that you can fix, and is not kernel noise.",
     "kernel-noise": "This is ordinary kernel noise: last digits, which training amplifies. It does not bias a result, "
     "so judge results across seeds. Mend it only if you need the same bits.",
-    "unknown": "Whether this is kernel noise or a leak could not be told.",
+    "unknown": "Whether this is kernel noise or has a cause that you can fix could not be told.",
 }
 _VERDICTS = {
     "identical": "The two sides are identical",
@@ -63,7 +63,7 @@ def _headline(report: ReproReport) -> str:
         return f"{_VERDICTS[report.comparison.verdict]}, over {_count(report.comparison.steps_compared, 'step')}."
     recipe = " with the deterministic recipe" if report.deterministic else ""
     if report.divergence:
-        return f"Not reproducible{recipe}: the runs part at step {report.divergence.step}."
+        return f"Not reproducible{recipe}: the runs diverge at step {report.divergence.step}."
     steps = _count(report.steps_observed, _STEP_NAMES.get(report.step_kind or "", "step"))
     extent = f"for {steps}" if report.steps_observed else "in all that they read"
     return f"Reproducible{recipe}: {report.runs} runs agree to the bit {extent}, on {' and '.join(report.devices)}."

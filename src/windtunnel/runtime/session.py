@@ -23,7 +23,7 @@ from windtunnel.runtime.scratch import attach, check_room, scratch_folder
 from windtunnel.runtime.signals import interruptible
 from windtunnel.runtime.stack import Stack, read_crash, read_stack, users_place
 from windtunnel.runtime.streams import Output, lends_input, lent_streams
-from windtunnel.runtime.supervisor import Launch, supervise
+from windtunnel.runtime.supervisor import Invocation, supervise
 from windtunnel.runtime.watch import Cut, Limits, Watch
 
 _log = logging.getLogger(__name__)
@@ -102,8 +102,8 @@ def run_child(
             else output
         )
         linger = 0 if job.is_python else math.inf  # For `nohup python train.py &`.
-        launch = Launch(words, variables, lends_input(output), sink, sandbox=box.config, linger_seconds=linger)
-        supervisor = stack.enter_context(supervise(launch, folder))
+        invocation = Invocation(words, variables, lends_input(output), sink, sandbox=box.config, linger_seconds=linger)
+        supervisor = stack.enter_context(supervise(invocation, folder))
         watch = Watch(supervisor, scratch, meter, is_shown=output in ("stdout", "stderr"))
         try:
             cut = watch.until_end(limits.seconds)

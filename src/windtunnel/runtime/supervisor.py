@@ -27,7 +27,7 @@ ADOPTS_ORPHANS = sys.platform == "linux"
 
 
 @dataclass(frozen=True)
-class Launch:
+class Invocation:
     words: Sequence[str]
     environment: Mapping[str, str]
     has_input: bool
@@ -52,18 +52,18 @@ class Exit:
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, scratch: Path) -> None:
+    def __init__(self, invocation: Invocation, scratch: Path) -> None:
         self._started, self._heard = time.monotonic(), b""
         self._known: list[psutil.Process] = []
         self._line, theirs = socket.socketpair()
         self._line.settimeout(POLL_SECONDS)
-        file = scratch / "launch.json"
-        passed_on = {name: getattr(launch, name) for name in ("sandbox", "grace_seconds", "linger_seconds")}
-        passed_on |= {"command": list(launch.words), "scratch": str(scratch), "adopts_orphans": ADOPTS_ORPHANS}
+        file = scratch / "supervisor.json"
+        passed_on = {name: getattr(invocation, name) for name in ("sandbox", "grace_seconds", "linger_seconds")}
+        passed_on |= {"command": list(invocation.words), "scratch": str(scratch), "adopts_orphans": ADOPTS_ORPHANS}
         file.write_text(json.dumps(passed_on))
         words = [sys.executable, "-I", "-S", str(SITE / "sitecustomize.py"), "supervisor", str(file)]
         with theirs:
-            self._process = _start([*words, str(theirs.fileno())], launch, pass_fds=[theirs.fileno()])
+            self._process = _start([*words, str(theirs.fileno())], invocation, pass_fds=[theirs.fileno()])
 
     @property
     def pid(self) -> int | None:
@@ -119,8 +119,8 @@ class Supervisor:
 class _WindowsSupervisor(Supervisor):
     """Windows has no fork. It only ever runs `doctor`'s probes, which start nothing that outlives them."""
 
-    def __init__(self, launch: Launch, _scratch: Path) -> None:
-        self._started, self._process = time.monotonic(), _start(launch.words, launch)
+    def __init__(self, invocation: Invocation, _scratch: Path) -> None:
+        self._started, self._process = time.monotonic(), _start(invocation.words, invocation)
 
     def has_ended(self) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -138,11 +138,11 @@ class _WindowsSupervisor(Supervisor):
 
 
 @contextlib.contextmanager
-def supervise(launch: Launch, scratch: Path) -> Iterator[Supervisor]:
+def supervise(invocation: Invocation, scratch: Path) -> Iterator[Supervisor]:
     """Afterwards no process of the command is left, nor is `scratch`, even if we are killed."""
     with contextlib.ExitStack() as clean_up:
         with uninterrupted():
-            supervisor = (Supervisor if hasattr(os, "fork") else _WindowsSupervisor)(launch, scratch)
+            supervisor = (Supervisor if hasattr(os, "fork") else _WindowsSupervisor)(invocation, scratch)
             clean_up.callback(_clear_away, supervisor, scratch)
         yield supervisor
 
@@ -157,14 +157,14 @@ def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
                 process.send_signal(number)
 
 
-def _start(words: Sequence[str], launch: Launch, pass_fds: Sequence[int] = ()) -> "subprocess.Popen[bytes]":
-    with open(launch.output, "ab") if isinstance(launch.output, Path) else contextlib.nullcontext() as file:
+def _start(words: Sequence[str], invocation: Invocation, pass_fds: Sequence[int] = ()) -> "subprocess.Popen[bytes]":
+    with open(invocation.output, "ab") if isinstance(invocation.output, Path) else contextlib.nullcontext() as file:
         return subprocess.Popen(
             words,
-            cwd=launch.directory,
-            env=launch.environment,
-            stdin=None if launch.has_input else subprocess.DEVNULL,
-            stdout=2 if launch.output == "stderr" else file,
+            cwd=invocation.directory,
+            env=invocation.environment,
+            stdin=None if invocation.has_input else subprocess.DEVNULL,
+            stdout=2 if invocation.output == "stderr" else file,
             stderr=file,
             pass_fds=pass_fds,
             start_new_session=True,

@@ -1,15 +1,15 @@
 """What many entries of a trace refer to. Each is written once, and compared by identity."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Any, Literal
 
+from ..paths import package_of
+
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
 
-_PACKAGE = re.compile(r".*/(?:site|dist)-packages/(\w+)")
 # These stand outside a framework in a stack, as its parser, its shell or the owner of a thread.
 _CALLERS_ONLY = {"torch", "IPython", "ipykernel", "click", "typer", "fire", "hydra", "jsonargparse", "absl", "tyro"}
 
@@ -40,7 +40,7 @@ class Frame:
 
 def framework_position(files: Sequence[str]) -> int:
     """In a stack of installed code, innermost first, the innermost frame of the outermost package."""
-    packages = [match[1] if (match := _PACKAGE.search(file)) else None for file in files]
+    packages = list(map(package_of, files))
     outermost = [each for each in reversed(packages) if each and each not in _CALLERS_ONLY] or [*filter(None, packages)]
     if outermost:
         return packages.index(outermost[0])

@@ -1,1 +1,1 @@
-"""Runs a script again and again, finds where two runs part, and confirms the cause by experiment."""
+"""Runs a script again and again, finds where two runs diverge, and confirms the cause by experiment."""

@@ -113,7 +113,7 @@ def loss_growth(first: Sequence[float], second: Sequence[float], first_step: int
     ]
 
 
-# Where two runs part: the first result that differs, traced back to the operator where the difference began.
+# Where two runs diverge: the first result that differs, traced back to the operator where the difference began.
 # Only results count: losses, weights, and what the script reads from its model. So garbage in a buffer that nobody
 # reads, or a timing that is only logged, differs without being a difference.
 
@@ -278,7 +278,7 @@ def summarise(mismatch: Mismatch | None) -> str:
         return "The runs agree."
     site = mismatch.site
     where = f", at {place(site.file, site.line, is_brief=True)}" if site and site.file else ""
-    return f"{'What is read differs' if mismatch.reaches == 'read' else 'The runs part'}{where}."
+    return f"{'What is read differs' if mismatch.reaches == 'read' else 'The runs diverge'}{where}."
 
 
 def describe(mismatch: Mismatch, first: Run, second: Run) -> Divergence:

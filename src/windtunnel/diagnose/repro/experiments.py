@@ -159,7 +159,7 @@ class Experiments:
     def first_line_that_matters(
         self, culprit: Culprit, lines: Sequence[Observation], last: Trial
     ) -> Observation | None:
-        """Of the lines that use a source: with all else pinned, let some differ, and see whether the runs part."""
+        """Of the lines that use a source: with all else pinned, let some differ, and see whether the runs diverge."""
 
         def matter(count: int) -> bool:
             spared = frozenset(Pin(line.what, line.file, line.line) for line in lines[:count])
@@ -178,7 +178,7 @@ class Experiments:
         return lines[index] if index < len(lines) else None
 
     def repeat_kernel(self, trial: Trial) -> dict[str, float] | None:
-        """How much the kernel at which the runs part varies on the very same inputs, if it does."""
+        """How much the kernel at which the runs diverge varies on the very same inputs, if it does."""
         if trial.mismatch is None or trial.mismatch.origin is None:
             return None
         site, shape = trial.mismatch.origin.record.site, trial.mismatch.origin.record.shape

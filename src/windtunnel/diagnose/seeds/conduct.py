@@ -62,7 +62,7 @@ def _installed_gpus() -> list[VisibleGpu]:
 class _Running:
     run: PlannedRun
     gpu: str | None
-    keeper: subprocess.Popen[bytes]
+    worker: subprocess.Popen[bytes]
 
 
 def run_locally(
@@ -83,29 +83,29 @@ def run_locally(
                 gpu = min(gpus, key=taken.count, default=None)
                 with uninterrupted():
                     run.folder.begin(order_for(run, gpu))
-                    keeper = _start_keeper(run, lock)
-                    assert keeper.stdout
-                    going[keeper.stdout] = _Running(run, gpu, keeper)
+                    worker = _start_worker(run, lock)
+                    assert worker.stdout
+                    going[worker.stdout] = _Running(run, gpu, worker)
             if not going:
                 return
             for pipe in select.select(list(going), [], [])[0]:
                 ended = going.pop(pipe)
-                ended.keeper.communicate()
+                ended.worker.communicate()
                 yield ended.run
     finally:
         with uninterrupted(), contextlib.ExitStack() as waits:
             for other in going.values():
-                assert other.keeper.stdin
-                waits.enter_context(other.keeper)
-                other.keeper.stdin.close()
+                assert other.worker.stdin
+                waits.enter_context(other.worker)
+                other.worker.stdin.close()
 
 
-def _start_keeper(run: PlannedRun, lock: int) -> subprocess.Popen[bytes]:
+def _start_worker(run: PlannedRun, lock: int) -> subprocess.Popen[bytes]:
     """Its input closes when we stop or are killed, and its output when it has ended."""
     with run.folder.log.open("ab") as log:
         return subprocess.Popen(
             # Started in the user's directory, `-m` would let their `select.py` or `signal.py` hide Python's.
-            [sys.executable, "-m", "windtunnel.diagnose.seeds.keeper", run.folder.path],
+            [sys.executable, "-m", "windtunnel.diagnose.seeds.worker", run.folder.path],
             cwd=run.folder.path,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

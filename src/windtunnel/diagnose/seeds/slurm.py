@@ -16,9 +16,9 @@ from pathlib import Path
 import msgspec
 
 from windtunnel.core.errors import InputError, NoVerdictError
-from windtunnel.diagnose.seeds.keeper import keep
 from windtunnel.diagnose.seeds.records import Order
 from windtunnel.diagnose.seeds.request import PlannedRun
+from windtunnel.diagnose.seeds.worker import carry_out
 from windtunnel.runtime.signals import uninterrupted
 
 POLL_SECONDS = 1.0
@@ -122,7 +122,7 @@ def submit(
         for index, run in enumerate(runs):
             run.folder.begin(msgspec.structs.replace(order_for(run), slurm_name=name, slurm_index=index))
         try:
-            executor.map_array(keep, [str(run.folder.path) for run in runs])
+            executor.map_array(carry_out, [str(run.folder.path) for run in runs])
         except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
             raise InputError(f"Slurm refused the job: {' '.join(str(error).split())}. Check --sbatch.") from None
 

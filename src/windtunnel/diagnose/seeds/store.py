@@ -17,10 +17,10 @@ from windtunnel.core.errors import InputError
 from windtunnel.core.results.common import Finding
 from windtunnel.core.results.fix import Fix
 from windtunnel.core.results.seeds import STUDIES_FOLDER, STUDY_FILE, SavedStudy, read_study, saved_studies
-from windtunnel.diagnose.seeds.keeper import GRACE_SECONDS
 from windtunnel.diagnose.seeds.records import RunFolder, sources, write_record
+from windtunnel.diagnose.seeds.worker import GRACE_SECONDS
 
-# The keepers of a killed command hold the lock until their runs have stopped.
+# The workers of a killed command hold the lock until their runs have stopped.
 LOCK_WAIT_SECONDS = GRACE_SECONDS + 2.0
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from windtunnel.core.results.doctor import Probe
 from windtunnel.runtime.scratch import scratch_folder
-from windtunnel.runtime.supervisor import Launch, Supervisor, supervise
+from windtunnel.runtime.supervisor import Invocation, Supervisor, supervise
 
 _SCRIPT = Path(__file__).parents[3] / "child" / "probes" / "stack.py"
 _OUTPUT_BYTES = 262_144
@@ -46,7 +46,7 @@ def run_probes(python: Path, time_limit_seconds: float, names: Sequence[str] = P
     while remaining:
         with scratch_folder() as folder:
             command = [str(python), "-B", str(_SCRIPT), device, *remaining]
-            with supervise(_launch(command, folder), folder) as supervisor:
+            with supervise(_invocation(command, folder), folder) as supervisor:
                 status = _wait(supervisor, folder / "record", time_limit_seconds)
                 finished = _collect(folder, probed)
         remaining = remaining[finished:]
@@ -58,11 +58,11 @@ def run_probes(python: Path, time_limit_seconds: float, names: Sequence[str] = P
     return probed
 
 
-def _launch(command: list[str], folder: Path) -> Launch:
+def _invocation(command: list[str], folder: Path) -> Invocation:
     (folder / "record").touch()
     caches = dict.fromkeys(("CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "PYTORCH_KERNEL_CACHE_PATH"), str(folder))
     environment = {**os.environ, **caches, "WINDTUNNEL_PROBE_FOLDER": str(folder)}
-    return Launch(command, environment, has_input=False, output=folder / "output")
+    return Invocation(command, environment, has_input=False, output=folder / "output")
 
 
 def _wait(supervisor: Supervisor, record: Path, time_limit_seconds: float) -> int | None:

@@ -17,7 +17,7 @@ from windtunnel.core.scratch import Config
 from windtunnel.diagnose.seeds.records import Ending, MetricFiles, Order, RunFolder
 from windtunnel.runtime.job import SLURM_PROGRAMS
 from windtunnel.runtime.scratch import attach, scratch_folder
-from windtunnel.runtime.supervisor import Launch, Supervisor, supervise
+from windtunnel.runtime.supervisor import Invocation, Supervisor, supervise
 
 GRACE_SECONDS = 5
 
@@ -45,7 +45,7 @@ class _Watch:
         return True
 
 
-def keep(path: str, lifeline: int | None = None) -> None:
+def carry_out(path: str, lifeline: int | None = None) -> None:
     """Run the order in a folder. `lifeline` is a pipe that closes when the run must stop."""
     folder = RunFolder(Path(path))
     order = folder.order()
@@ -76,7 +76,7 @@ def _run(order: Order, log: Path, watch: _Watch) -> Ending | None:
             # A batch script runs here and now, since its result is awaited. Within any other, srun is the real one.
             SLURM_PROGRAMS if order.command[0] == "sbatch" else (),
         )
-        launch = Launch(
+        invocation = Invocation(
             words,
             environment,
             has_input=False,
@@ -85,7 +85,7 @@ def _run(order: Order, log: Path, watch: _Watch) -> Ending | None:
             grace_seconds=GRACE_SECONDS,
             linger_seconds=order.linger_seconds,
         )
-        with supervise(launch, scratch) as supervisor:
+        with supervise(invocation, scratch) as supervisor:
             has_ended = watch.until_end(supervisor, order.time_limit_seconds or math.inf)
             ended = supervisor.stop()
     # Slurm signals the script and us at once, so after a signal even a script that has ended may have been cut short.
@@ -102,4 +102,4 @@ def _run(order: Order, log: Path, watch: _Watch) -> Ending | None:
 
 
 if __name__ == "__main__":
-    keep(sys.argv[1], sys.stdin.fileno())
+    carry_out(sys.argv[1], sys.stdin.fileno())
