@@ -136,6 +136,9 @@ def test_a_batch_scripts_time_is_the_deadline(run):
     [
         ("torchrun --nproc-per-node", 2, "expected one argument"),
         ("--gpus 4 job.sbatch", 2, "--gpus is 4"),
+        ("sbatch --wait --ntasks-per-node=8 job.sbatch", 2, "8 tasks on a node with 4 GPUs"),
+        ("CUDA_VISIBLE_DEVICES=0,1 torchrun --nproc-per-node 4 train.py", 2, "CUDA_VISIBLE_DEVICES=0,1"),
+        ("'while true; do nvidia-smi -L; sleep 0.1; done & python -c \"import absent\"; true'", 3, "'absent'"),
         ("'python -c \"import absent\"; true'", 3, "No module named 'absent'"),
         ("'exit 7;'", 3, "exited with status 7"),
         ("'python -c \"import os; os.abort()\"; true'", 3, "SIGABRT"),
@@ -147,7 +150,7 @@ def test_a_command_that_cannot_be_followed_says_why(run, script, line, status, w
     wait = "import os, time\nwhile not os.path.exists('held'): time.sleep(0.01)\n"
     script(wait + "import torch\nx = torch.ones(1, device='cuda')\nopen('done', 'w')")
     hold = "import torch\nx = torch.ones(1, device='cuda')\nopen('held', 'w')\n" + wait.replace("held", "done")
-    outcome = run(line, job_sbatch=SBATCH.format(1, "true"), hold_py=hold)
+    outcome = run(line, job_sbatch=SBATCH.format(1, "srun true"), hold_py=hold)
     assert outcome.status == status and words in outcome.json["error"]["message"]
 
 
@@ -165,11 +168,38 @@ def test_other_processes_are_named_and_no_budget_is_said_to_be_met(run):
     assert "model.pt" in codes(outcome)["rest-not-rehearsed"]["message"]
 
 
-@pytest.mark.parametrize("calls", [0, 1000])
-def test_a_training_that_fails_after_other_work_on_the_gpu_gets_no_verdict(run, calls):
-    source = f"import torch\nf = torch.nn.Linear(2, 2).cuda()\nfor _ in range({calls}): f(f.bias)"
-    outcome = run("'python embed.py; python -c \"import absent\"'", embed_py=source)
-    assert outcome.status == 3 and "absent" in outcome.stdout
+CHECK = "import torch\ntorch.ones(1).cuda()\n"
+FILES = {
+    "check_py": CHECK,
+    "embed_py": "import torch\nf = torch.nn.Linear(2, 2).cuda()\nfor _ in range(1000): f(f.bias)",
+    "driver_py": "import subprocess\nsubprocess.run(['python', 'check.py'])\nraise KeyError",
+    "caught_py": "import torch\ntry: import train\nexcept torch.OutOfMemoryError: pass",
+    "job_sbatch": "#!/bin/bash\n#SBATCH --gpus=1\npython train.py",
+}
+BAD_JOBS = {
+    "fails after a check": ("python check.py; python -c 'import absent'", 3),
+    "fails after inference": ("python embed.py; python -c 'import absent'", 3),
+    "its shell fails": ("set -e; python check.py; cd absent; python train.py", 3),
+    "its driver fails": ("python driver.py;", 3),
+    "passes the limit": ("python check.py; python -c 'kept = [b\"x\" * (n + 2**20) for n in range(4000)]'", 3),
+    "too large, in the background": ("python check.py; BATCH=20000 nohup python train.py > log &", 1),
+    "too large, and caught": ("python train.py; BATCH=20000 python caught.py", 1),
+    "too large together": ("export BATCH=9000; python train.py & wait; python train.py", 3),
+    "too large by --export": ("sbatch --export=ALL,BATCH=20000 job.sbatch;", 1),
+}
+
+
+@pytest.mark.parametrize("case", BAD_JOBS)
+def test_what_fits_in_one_process_does_not_pass_a_job_that_fails_in_another(run, case):
+    line, status = BAD_JOBS[case]
+    outcome = run(f"--gpu t4 --host-memory 1GiB {shlex.quote(line)}", **FILES)
+    assert outcome.status == status, outcome.stdout
+
+
+def test_a_batch_script_is_not_run_where_nothing_can_contain_it(run, project, monkeypatch):
+    monkeypatch.setenv("WINDTUNNEL_GUARD_SKIP", "overlay,ptrace,landlock,seccomp")
+    outcome = run("job.sbatch", job_sbatch=SBATCH.format(1, "echo > written"))
+    assert outcome.status == 2 and "--allow-program bash" in outcome.stdout and not (project / "written").exists()
 
 
 def test_a_fork_cannot_use_its_parents_gpu(run):
@@ -217,6 +247,12 @@ ON_CPU = """
 def test_measure_follows_a_shell(run):
     outcome = run("bash run.sh", "measure", run_sh="python -c pass; python cpu.py; exit 1", cpu_py=ON_CPU)
     assert (outcome.json["step_kind"], outcome.json["device"]) == ("backward", "cpu")
+
+
+def test_measure_does_not_time_inference_in_place_of_a_training_that_failed(run):
+    source = "import torch\nf = torch.nn.Linear(2, 2)\nwith torch.no_grad():\n    for _ in range(20): f(f.bias)"
+    outcome = run("'python embed.py && python -c \"import absent\"'", "measure", embed_py=source)
+    assert outcome.status == 3 and "'absent'" in outcome.stdout
 
 
 def test_repro_follows_a_shell(run):

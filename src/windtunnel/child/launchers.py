@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from ..core.errors import InputError
-from ..core.world import ALLOCATION_VARIABLE, LAUNCHER_MODULES, Machine, World
+from ..core.world import ALLOCATION_VARIABLE, LAUNCHER_MODULES, Machine, World, list_devices
 from .frames import main_module
 from .imports import when_imported
 from .patches import Function, wrap
@@ -57,6 +57,7 @@ class Launchers:
         if is_all and nodes and self._world.machine.gpus and not self._world.machine.gpus_per_node:
             per_node = None
         world = self._decide("torchrun" if is_torchrun else "its launcher", nodes, per_node)
+        self._check_visible(world)
         if getattr(entrypoint, "__name__", "") == "run_script_path":
             entrypoint = sys.executable
         if callable(entrypoint):
@@ -64,6 +65,13 @@ class Launchers:
         words = [word.replace("${local_rank}", str(world.local_rank)) for word in map(str, args)]
         self._start_rank(world, [entrypoint, *words])
         return {}
+
+    def _check_visible(self, world: World) -> None:
+        """Where the command has chosen GPUs itself, ranks beyond those would crash."""
+        own, visible = self._world, os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        is_ours = visible == list_devices(1 if own.machine.is_open else own.gpus_per_node)
+        if visible and not is_ours and not own.machine.overrules and visible.count(",") + 1 < world.gpus_per_node:
+            self._refuse(f"{world.gpus_per_node} ranks are started on the GPUs of CUDA_VISIBLE_DEVICES={visible}.")
 
     def _flag_is_all_gpus(self) -> bool:
         words = " ".join(sys.argv).replace("=", " ").split()

@@ -76,6 +76,7 @@ class Rehearsal:
         self._finder: StepFinder | None = None
         self._host: HostWatch | None = None
         self._started, self._first_pid = time.time(), os.getpid()
+        self._is_background = signal.getsignal(signal.SIGINT) == signal.SIG_IGN  # As a shell leaves it after `&`.
         self._recorded_pid: int | None = None
         self.observer = Observer(self._trace)
         self.launchers = Launchers(world, self.refuse_input)
@@ -192,6 +193,7 @@ class Rehearsal:
             device=os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
             is_in_slurm=read_allocation(os.environ)[0] > 0,
             allocation_seconds=read_allocation(os.environ)[2] or None,
+            is_background=self._is_background,
         )
         self._trace.open(Path(self._scratch.task, f"{now:.6f}-{os.getpid()}.trace"), process)
 

@@ -50,9 +50,8 @@ def main(instructions_file: str, descriptor: str) -> None:
     signals = _signals_as_pipe()
     # Orphans then come to us, even those that left the session, as torchrun's ranks do.
     adopts = instructions["adopts_orphans"] and kernel.prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    pid = _start(instructions, with_overlay=instructions["sandbox"] is not None) or _start(
-        instructions, with_overlay=False
-    )
+    is_sandboxed = instructions["sandbox"] is not None
+    pid = _start(instructions, with_overlay=is_sandboxed) or _start(instructions, with_overlay=False)
     statuses: dict[int, int] = {}
     try:
         _tell(line, pid)

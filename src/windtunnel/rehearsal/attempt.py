@@ -57,8 +57,8 @@ class Attempt:
 
     @property
     def is_partial(self) -> bool:
-        """Whether a limit or Ctrl-C ended the command while this process ran."""
-        return self.end is None and self.child.ending in ("time-limit", "memory-limit", "interrupted")
+        """Whether a limit or Ctrl-C ended the command."""
+        return self.child.ending in ("time-limit", "memory-limit", "interrupted")
 
     @property
     def process(self) -> Process | None:

@@ -2,12 +2,14 @@
 
 import re
 
+from windtunnel.analysis.memory.assess import CONTEXT_BYTES, usable_bytes
 from windtunnel.core.errors import InputError, NoVerdictError
 from windtunnel.core.paths import place
 from windtunnel.core.trace.entries import Alloc, End
 from windtunnel.core.trace.shared import Frame, users_line
 from windtunnel.core.world import World
 from windtunnel.rehearsal.attempt import Attempt, Setup
+from windtunnel.rehearsal.processes import OtherProcess
 from windtunnel.rehearsal.report.guesses import notable_guesses
 from windtunnel.runtime import explain_cut, explain_held_back
 
@@ -36,11 +38,10 @@ def find_failure(attempt: Attempt, setup: Setup) -> Exception | None:
 
 def _find_cause(attempt: Attempt, setup: Setup) -> Exception | None:
     end = attempt.end
-    if beside := next((each for each in attempt.others if each.is_beside), None):
+    if beside := _find_rival(attempt, setup):
         return _at(beside.stack, _SHARED_GPU)
-    if attempt.child.ending == "escaped" or (
-        end is None and (attempt.trace or attempt.child.ending not in ("exited", "stopped"))
-    ):
+    is_abrupt = end is None and (attempt.trace or attempt.child.ending == "crashed")
+    if attempt.child.ending == "escaped" or attempt.is_partial or is_abrupt:
         return explain_cut_short(attempt)
     if end is None:
         return _explain_no_trace(attempt, setup)
@@ -63,6 +64,14 @@ def _find_cause(attempt: Attempt, setup: Setup) -> Exception | None:
     if not attempt.trace.positions(Alloc):
         return _explain_no_trace(attempt, setup)
     return None
+
+
+def _find_rival(attempt: Attempt, setup: Setup) -> OtherProcess | None:
+    """A process that shares the GPU. One that only might is let pass where there is room for all."""
+    rivals = [each for each in attempt.others if each.is_beside is not False]
+    own_bytes = attempt.end.peak_reserved_bytes if attempt.end else 0
+    needed_bytes = own_bytes + sum(each.peak_reserved_bytes + CONTEXT_BYTES for each in rivals)
+    return next((each for each in rivals if each.is_beside or needed_bytes > usable_bytes(setup.gpu)), None)
 
 
 def _explain_no_trace(attempt: Attempt, setup: Setup) -> NoVerdictError:

@@ -120,10 +120,13 @@ def probe(
         found = [
             msgspec.convert(json.loads(each.read_text()), Measured) for each in sorted(child.folder.glob("*.measured"))
         ]
-        if not found and (child.ending != "exited" or child.returncode):
-            raise explain_cut(child, "before it was timed")
-    # Training before inference, and either before a failure. Of failures, a launcher's follows from its rank's.
+    # Training decides. Without it, a failure does, and of failures a launcher's follows from its rank's.
     probed = max(reversed(found), key=lambda each: _KINDS.index(each.step_kind), default=Measured())
+    if probed.step_kind not in ("optimizer", "backward"):
+        is_cut = child.ending not in ("exited", "stopped", "left-waiting") or (child.returncode and not found)
+        probed = found[-1] if found and found[-1].failure else probed
+        if is_cut and not probed.failure:
+            raise explain_cut(child, "before its training was timed" if found else "before it was timed")
     if probed.failure:
         message, source, line = probed.failure
         raise NoVerdictError(message + _hint(message, job) + explain_held_back(child.guard), file=source, line=line)

@@ -27,8 +27,8 @@ class OtherProcess:
     """0 where it never used the GPU."""
     failure: str | None
     """What it failed with, after training had been cut short."""
-    is_beside: bool
-    """Whether it held memory on the same GPU at the same time."""
+    is_beside: bool | None
+    """Whether it holds memory on the same GPU at the same time. None where it might, had we not cut one short."""
     stack: Frame | None
     """Of its first allocation, or else of its failure."""
 
@@ -59,8 +59,14 @@ class _Recorded:
         return self.end.reason in _STOPPED_BY_US or self.trace.last(SkippingAhead) is not None
 
     @property
-    def filled_the_card(self) -> bool:
-        return self.end.reason == "out-of-memory" or any(each.outcome == "overflowed" for each in self.trace.of(Alloc))
+    def may_not_fit(self) -> bool:
+        steps, trace = self.trace.steps.ends, self.trace
+        allocs = ((position, trace[position]) for position in trace.positions(Alloc))
+        return self.end.reason in ("out-of-memory", "growth", "budget") or any(
+            each.outcome == "overflowed" or (each.outcome == "refused" and position > max(steps, default=0))
+            for position, each in allocs
+            if isinstance(each, Alloc) and each.use != "optional-scratch"
+        )
 
     @property
     def has_failed(self) -> bool:
@@ -91,28 +97,35 @@ def _choose(recorded: list[_Recorded]) -> _Recorded:
     on_gpu = [each for each in recorded if each.uses_gpu]
     if len(recorded) == 1 or not on_gpu:  # A launcher fails because its rank did, and that was started later.
         return max(recorded, key=lambda each: each.process.started)
-    if full := next((each for each in on_gpu if each.filled_the_card), None):
+    if full := next((each for each in on_gpu if each.may_not_fit), None):
         return full
     best = max(on_gpu, key=lambda each: (each.work, each.end.peak_reserved_bytes))
     first_cut = min((each.closed for each in on_gpu if each.was_cut), default=float("inf"))
     # A check of the GPU may come first, and the training then fail before it has allocated anything.
-    after = best.process.started if best.work < _KINDS.index("backward") else float("inf")
-    failed = [each for each in recorded if each.has_failed and (each.uses_gpu or each.process.started > after)]
-    failed = [each for each in failed if each.process.started < first_cut]
+    after = best.process.opened if best.work < _KINDS.index("backward") else float("inf")
+    failed = [each for each in recorded if each.has_failed and each.closed <= first_cut]
+    failed = [each for each in failed if each.uses_gpu or each.closed > after]
     return max(failed, key=lambda each: each.process.started, default=best)
 
 
 def _matters(other: _Recorded, chosen: _Recorded) -> bool:
     """A mere check that there is a GPU does not."""
-    if other.has_failed and other.process.started > chosen.closed:
+    if other.has_failed and other.closed > chosen.closed:
         return True
     needs_more = other.end.peak_reserved_bytes > chosen.end.peak_reserved_bytes
-    return other.uses_gpu and (needs_more or other.work > 0 or _is_beside(other, chosen))
+    return other.uses_gpu and (needs_more or other.work > 0 or _is_beside(other, chosen) is not False)
 
 
-def _is_beside(one: _Recorded, other: _Recorded) -> bool:
-    overlaps = one.process.opened < other.closed and other.process.opened < one.closed
-    return one.uses_gpu and other.uses_gpu and overlaps and one.process.device == other.process.device
+def _is_beside(one: _Recorded, other: _Recorded) -> bool | None:
+    if not (one.uses_gpu and other.uses_gpu and one.process.device == other.process.device):
+        return False
+    first, second = sorted((one, other), key=lambda each: each.process.opened)
+    if second.process.opened < first.closed:
+        return True
+    was_not_awaited = first.process.is_background or (
+        second.process.started < first.closed and not second.process.is_main
+    )
+    return None if first.was_cut and was_not_awaited else False
 
 
 def _describe(other: _Recorded, chosen: _Recorded) -> OtherProcess:

@@ -15,7 +15,7 @@ from windtunnel.core.trace.notes import NotReached
 from windtunnel.rehearsal.attempt import Attempt, InterruptedAttempt, Output, Setup, count_recovered, positions_with
 from windtunnel.rehearsal.failures import find_failure
 from windtunnel.rehearsal.progress import SILENT, Progress
-from windtunnel.rehearsal.report.command import command_findings, leaves_rest_unseen
+from windtunnel.rehearsal.report.command import command_findings, find_unseen_rest
 from windtunnel.rehearsal.report.coverage import (
     coverage_findings,
     describe_coverage,
@@ -94,7 +94,8 @@ def report_on(rehearsed: Rehearsed) -> RunReport:
     memory = weigh_projections(seen, assess_memory(seen.trace, setup.gpu, failure_position))
     time = estimate_time(seen.trace, setup.gpu, interconnect=setup.interconnect)
     horizon = growth_horizon(seen, time, setup.world.gpus, setup.terms.length) if memory.growth else 0
-    if memory.fits and stopped_by != "script-ended" and _could_be_reversed(seen, memory, horizon):
+    is_over = stopped_by == "script-ended" and find_unseen_rest(seen) is None
+    if memory.fits and not is_over and _could_be_reversed(seen, memory, horizon):
         memory = replace(memory, fits=None)
     # Memory that grows past the card has no peak to give, and its need is only where the rehearsal stopped.
     has_peak = is_complete and not (stopped_by == "growth" and memory.fits is False)
@@ -150,5 +151,5 @@ def _could_be_reversed(seen: Attempt, memory: Memory, horizon_steps: int) -> boo
     is_filling = memory.growth is not None and memory.growth.overflow_step < horizon_steps
     awaits_update = any(note.what == "optimizer" for note in seen.all(NotReached))
     is_unsettled = seen.end is not None and seen.end.reason == "budget"
-    may_train_later = awaits_update or (seen.steps.kind != "backward" and leaves_rest_unseen(seen))
+    may_train_later = awaits_update or (seen.steps.kind != "backward" and find_unseen_rest(seen) is not None)
     return seen.is_partial or is_filling or is_unsettled or (may_train_later and seen.steps.kind != "optimizer")

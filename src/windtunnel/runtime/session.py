@@ -101,7 +101,8 @@ def run_child(
             if output == "none"
             else output
         )
-        linger = 0 if job.is_python else math.inf  # For `nohup python train.py &`.
+        # For `nohup python train.py &`. Slurm ends a job with its script.
+        linger = 0 if job.is_python or job.runner[0] == "sbatch" else math.inf
         invocation = Invocation(words, variables, lends_input(output), sink, sandbox=box.config, linger_seconds=linger)
         supervisor = stack.enter_context(supervise(invocation, folder))
         watch = Watch(supervisor, scratch, meter, is_shown=output in ("stdout", "stderr"))

@@ -27,6 +27,7 @@ MAX_GPU_PROCESSES = 8
 MAX_SECONDS_BETWEEN_GPU_PROCESSES = 120
 _FIND_PROCESSES_SECONDS = 0.2
 _FIND_ESCAPED_SECONDS = 2.0
+_PYTHON_START_SECONDS = 3.0
 _ANSWER_SECONDS = 0.5
 _SAVE_SECONDS = 10.0
 _LOOK_SECONDS = 10.0
@@ -48,7 +49,7 @@ class Watch:
         self._processes: list[psutil.Process] = []
         self._look_due, self._escape_due = _LOOK_SECONDS, _FIND_ESCAPED_SECONDS
         self._reminder_due = _FIRST_REMINDER_SECONDS if is_shown and os.isatty(2) else float("inf")
-        self._used_seconds = self._last_on_gpu = 0.0
+        self._used_seconds = self._last_on_gpu = self._last_python = self._last_torch = 0.0
         self._was_idle = False
         self._named: set[str] = set()
         self.escaped: list[str] = []
@@ -88,8 +89,10 @@ class Watch:
         has_result = finished > 0 and self._training_pid() is None
         if not has_result:
             self._last_on_gpu = seconds
-        if has_result and self._supervisor.has_command_ended and not any(map(_may_yet_train, self._processes)):
-            return "stopped"
+        if not self._supervisor.has_command_ended:
+            self._last_python = self._last_torch = seconds
+        elif cut := self._look_at_background(seconds):
+            return cut
         if finished >= MAX_GPU_PROCESSES or seconds - self._last_on_gpu > MAX_SECONDS_BETWEEN_GPU_PROCESSES:
             return "rest-skipped"
         if seconds >= self._escape_due:
@@ -103,9 +106,7 @@ class Watch:
         # A hung script is told from a slow one by the processor time that it uses.
         before, self._used_seconds = self._used_seconds, sum(map(_processor_seconds, self._processes))
         is_idle = abs(self._used_seconds - before) < _IDLE_SHARE_OF_A_CORE * _LOOK_SECONDS
-        if is_idle and self._supervisor.has_command_ended and self._training_pid() is None:
-            return "stopped"
-        if is_idle and has_result:
+        if is_idle and (has_result or (self._supervisor.has_command_ended and self._training_pid() is None)):
             return "left-waiting"
         # Only an idle script is asked where it is: faulthandler can crash on a stack that changes as it reads.
         if is_idle and not self._was_idle and (where := _describe(self._ask_for_stack())) not in self._named:
@@ -116,6 +117,16 @@ class Watch:
             say(f"The script is still at work after {format_seconds(seconds)}. Ctrl-C stops it, and says where it is.")
         self._was_idle = is_idle
         return None
+
+    def _look_at_background(self, seconds: float) -> Cut | None:
+        """What a shell has left running may be the training, or a monitor that never ends."""
+        if pythons := list(filter(_is_own_python, self._processes)):
+            self._last_python = seconds
+        if any(map(_has_torch, pythons)):
+            self._last_torch = seconds
+        if seconds - self._last_python > _PYTHON_START_SECONDS:
+            return "stopped"
+        return "rest-skipped" if seconds - self._last_torch > MAX_SECONDS_BETWEEN_GPU_PROCESSES else None
 
     def _if_escaped(self, process: psutil.Process) -> list[str] | None:
         """Our bootstrap keeps the file of stacks open, and so do its forks."""
@@ -168,11 +179,6 @@ class Watch:
         return stack
 
 
-def _may_yet_train(process: psutil.Process) -> bool:
-    """Of what a shell has left in the background, such as TensorBoard or a second training."""
-    return _is_own_python(process) and _has_torch(process)
-
-
 def _has_torch(process: psutil.Process) -> bool:
     with contextlib.suppress(OSError):
         return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
@@ -189,7 +195,8 @@ def _is_own_python(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         words, parent = process.cmdline(), process.parent()
         is_worker = any("multiprocessing" in word for word in words) or (parent and parent.cmdline() == words)
-        return "python" in os.path.basename(process.exe()).lower() and not is_worker
+        is_shim = any(word.endswith("/site/sitecustomize.py") for word in words)
+        return "python" in os.path.basename(process.exe()).lower() and not is_worker and not is_shim
     return False
 
 

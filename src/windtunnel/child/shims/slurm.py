@@ -50,16 +50,18 @@ def main(scratch: Scratch, name: str, words: list[str]) -> None:
         elif name == "scontrol":
             _scontrol(words)
         else:
-            _srun(name, words, machine, settings["rank"]["number"] if machine else 0)
+            _srun(scratch, name, words, machine, settings["rank"]["number"] if machine else 0)
     except InputError as error:
         with open(scratch.refusal, "w", encoding="utf-8") as file:
             file.write(f"{name}: {error}")
         open(scratch.stop, "w").close()
-        time.sleep(30)  # Until the parent ends the command, so that no shell goes on to its next line.
+        if scratch.read_config()["sandbox"] is not None:
+            time.sleep(30)  # Until the parent ends the command, so that no shell goes on to its next line.
+        sys.exit(f"{name}: {error}")
 
 
 def _sbatch(scratch: Scratch, words: list[str], machine: Machine | None) -> None:
-    options, command = _split(words)
+    options, command = _split([word for word in words if word not in ("--wait", "-W")])  # For srun it takes a value.
     if ALLOCATION_VARIABLE in os.environ or os.path.exists(scratch.gpu_in_use):  # A job that submits the next.
         with open(scratch.submitted, "a", encoding="utf-8") as file:
             file.write(shlex.join(["sbatch", *command[:1]]) + "\n")
@@ -70,6 +72,7 @@ def _sbatch(scratch: Scratch, words: list[str], machine: Machine | None) -> None
     else:
         interpreter, header = _read_header(command)
         command, options = [*interpreter, *command], header | options
+    _export(options)
     layout, seconds = _layout(options, None), _parse_time(options.get("time", "0"))
     gpus, per_node = layout.nodes * layout.gpus_per_node, layout.gpus_per_node
     if machine and machine.overrules:
@@ -81,7 +84,14 @@ def _sbatch(scratch: Scratch, words: list[str], machine: Machine | None) -> None
     os.environ.update(_job_variables(options, layout) | _task_variables(layout, 0))
     if machine and layout.gpus_per_node:
         os.environ["CUDA_VISIBLE_DEVICES"] = list_devices(layout.gpus_per_node)
-    _execute(command, options)
+    _execute(scratch, command, options)
+
+
+def _export(options: dict[str, str]) -> None:
+    """Such as --export=ALL,BATCH=8."""
+    for name, has_value, value in (each.partition("=") for each in options.get("export", "").split(",")):
+        if has_value:
+            os.environ[name] = value
 
 
 def _read_header(command: list[str]) -> tuple[list[str], dict[str, str]]:
@@ -110,10 +120,11 @@ def _read_header(command: list[str]) -> tuple[list[str], dict[str, str]]:
     return lines[0][2:].split(), options
 
 
-def _srun(name: str, words: list[str], machine: Machine | None, rank: int) -> None:
+def _srun(scratch: Scratch, name: str, words: list[str], machine: Machine | None, rank: int) -> None:
     options, command = _split(words, is_mpi=name != "srun")
     if not command:
         raise InputError("there is no program after its options.")
+    _export(options)
     outer = find_world(machine, rank, os.environ) if machine else None
     job = None
     if ALLOCATION_VARIABLE in os.environ:
@@ -128,8 +139,11 @@ def _srun(name: str, words: list[str], machine: Machine | None, rank: int) -> No
             SLURM_NTASKS=str(layout.tasks), SLURM_NPROCS=str(layout.tasks), SLURM_NNODES=str(layout.nodes)
         )
     if machine is None:
+        _check_contained(scratch, command)
         _start_all(name, command, layout)
     per_node = layout.gpus_per_node or layout.tasks_per_node
+    if layout.tasks_per_node > per_node and not machine.overrules:
+        raise InputError(f"it starts {layout.tasks_per_node} tasks on a node with {per_node} GPUs. Make the two agree.")
     if ALLOCATION_VARIABLE not in os.environ and (layout.gpus_per_node or layout.tasks > layout.nodes):
         world = machine.launch(name, layout.nodes if "nodes" in options or job else None, per_node, rank)
         layout = _Layout(world.nodes, max(layout.tasks, world.nodes), world.gpus_per_node)
@@ -141,7 +155,7 @@ def _srun(name: str, words: list[str], machine: Machine | None, rank: int) -> No
         os.environ["CUDA_VISIBLE_DEVICES"] = list_devices(world.gpus_per_node)
     task = rank if layout.tasks > layout.nodes else min(rank // per_node, layout.nodes - 1)
     os.environ.update(_task_variables(layout, task) if name == "srun" else _mpi_variables(layout, task))
-    _execute(command, options)
+    _execute(scratch, command, options)
 
 
 def _start_all(name: str, command: list[str], layout: _Layout) -> NoReturn:
@@ -248,7 +262,16 @@ def _mpi_variables(layout: _Layout, task: int) -> dict[str, str]:
     return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in variables.items()}
 
 
-def _execute(command: list[str], options: dict[str, str]) -> NoReturn:
+def _check_contained(scratch: Scratch, command: list[str]) -> None:
+    if scratch.read_config()["sandbox"] is not None:
+        from ..sandbox.confine import refusal_of
+
+        if reason := refusal_of(scratch, command):
+            raise InputError(f"{reason}.")
+
+
+def _execute(scratch: Scratch, command: list[str], options: dict[str, str]) -> NoReturn:
+    _check_contained(scratch, command)
     try:
         words = [os.path.abspath(word) if "chdir" in options and os.path.isfile(word) else word for word in command[:3]]
         os.chdir(options.get("chdir", "."))

@@ -41,6 +41,8 @@ class Process(NamedTuple):
     is_in_slurm: bool = False
     allocation_seconds: int | None = None
     """The time that its Slurm job asks for."""
+    is_background: bool = False
+    """Whether a shell went on without waiting for it."""
 
 
 class Launch(NamedTuple):

@@ -1,6 +1,7 @@
 """What a report says of the command around the process that it describes, and of a rehearsal that was cut short."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from windtunnel.core.results.codes import Code
 from windtunnel.core.results.common import Finding
@@ -40,32 +41,34 @@ def command_findings(seen: Attempt) -> Iterator[Finding]:
             "the totals are of one process alone.",
             fix=Fix("Rehearse each of them by itself for its own time and cost."),
         )
+    if rest := find_unseen_rest(seen):
+        yield rest
+
+
+def find_unseen_rest(seen: Attempt) -> Finding | None:
+    """What kept the command from its true end, after the process that the report describes."""
+    child, finding = seen.child, partial(Finding, code=Code.REST_NOT_REHEARSED, severity="warning")
+    whole = Fix("If it needs what the whole of an earlier process leaves behind, give --steps all.")
     if failed := next((each for each in seen.others if each.failure is not None), None):
         file, line = users_line(failed.stack)
-        yield Finding(
-            code=Code.REST_NOT_REHEARSED,
-            severity="warning",
-            message=f"Later in the command `{failed.name}` failed, so its memory is unknown: {failed.failure}",
-            fix=Fix("If it needs what the whole of an earlier process leaves behind, give --steps all."),
-            file=file,
-            line=line,
+        message = f"Later in the command `{failed.name}` failed, so its memory is unknown: {failed.failure}"
+        return finding(message=message, fix=whole, file=file, line=line)
+    if child.ending == "rest-skipped":
+        message = (
+            f"The rest of the command was not run. A rehearsal follows {MAX_GPU_PROCESSES} processes that use the GPU, "
+            f"and waits {MAX_SECONDS_BETWEEN_GPU_PROCESSES} s for the next."
         )
-    elif seen.child.ending == "rest-skipped":
-        yield Finding(
-            code=Code.REST_NOT_REHEARSED,
-            severity="warning",
-            message=f"The rest of the command was not run. A rehearsal follows {MAX_GPU_PROCESSES} processes that use "
-            f"the GPU, and waits {MAX_SECONDS_BETWEEN_GPU_PROCESSES} s for the next.",
-            fix=Fix("Rehearse the later commands by themselves."),
-        )
-    elif seen.child.ending == "left-waiting":
-        message = "The rest of the command only waited, so it was ended. Any later lines were not run."
-        yield Finding(code=Code.REST_NOT_REHEARSED, severity="warning", message=message)
-
-
-def leaves_rest_unseen(seen: Attempt) -> bool:
-    has_failure = any(each.failure is not None for each in seen.others)
-    return has_failure or seen.child.ending in ("rest-skipped", "left-waiting")
+        return finding(message=message, fix=Fix("Rehearse the later commands by themselves."))
+    if child.ending == "left-waiting":
+        return finding(message="The rest of the command only waited, so it was ended. Any later lines were not run.")
+    if seen.process is None or seen.process.is_main:
+        return None
+    if child.ending == "crashed" or (child.ending == "exited" and child.returncode):
+        how = f"crashed with {child.signal_name}" if child.signal_name else f"exited with status {child.returncode}"
+        return finding(message=f"Later the command {how}, so some of it may not have run.", fix=whole)
+    if child.left_processes and seen.steps.kind not in ("optimizer", "backward"):
+        return finding(message="The command left processes in the background, which were stopped before any trained.")
+    return None
 
 
 def leaves_work_out(seen: Attempt) -> bool:
