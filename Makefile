@@ -36,15 +36,15 @@ record: $(VENV)/ready
 
 # Writes the tables of docs/findings.md from the registry of findings.
 docs: $(VENV)/ready
-	python tests/manual/test_findings.py
+	python tests/unit/manual/test_findings.py
 
-# Writes tests/analysis/traces again, after a change to what the child records.
+# Writes tests/unit/analysis/traces again, after a change to what the child records.
 record-traces: $(VENV)/ready
-	python tests/analysis/record.py
+	python tests/unit/analysis/record.py
 
 # All of PyTorch's OpInfo and ModuleInfo entries. `make test` runs a sample.
 conformance: $(VENV)/ready
-	python tests/virtual/conformance.py
+	python tests/virtual/gpu/conformance.py
 
 benchmarks: $(VENV)/ready
 	python benchmarks/rehearsal.py

@@ -99,3 +99,31 @@ def reference_data():
     if not folder:
         pytest.skip("WINDTUNNEL_REFERENCE_DATA is not set")
     return Path(folder)
+
+
+class Diagnosis:
+    def __init__(self, outcome):
+        self.status, self.stderr, self.report = outcome.status, outcome.stderr, outcome.json
+        self.stack = self.report.get("stack")
+
+    def codes(self, *severities):
+        return [found["code"] for found in self.report["findings"] if found["severity"] in severities]
+
+    @property
+    def errors(self):
+        return self.codes("error")
+
+    @property
+    def alarms(self):
+        return self.codes("error", "warning")
+
+    def finding(self, code):
+        return next(found for found in self.report["findings"] if found["code"] == code)
+
+    def offer(self, feature):
+        return next(offer for offer in self.report["offers"] if offer["feature"] == feature)
+
+
+@pytest.fixture
+def doctor(cli):
+    return lambda *options: Diagnosis(cli("doctor", "--json", *options))

@@ -5,19 +5,27 @@ and ends as its script would.
 """
 
 import gc
+import importlib.util
 import json
 import os
 import pkgutil
 import runpy
 import sys
 import tempfile
+from importlib.machinery import ModuleSpec
 
 import numpy
 import torch._dynamo  # Optimizers import it.
 
+import windtunnel
 from windtunnel.child.sandbox.confine import confine
 from windtunnel.core.scratch import Scratch
 
+# The virtual GPU's modules too, under the name that the child has them by.
+sys.modules["_windtunnel"] = importlib.util.module_from_spec(ModuleSpec("_windtunnel", None, is_package=True))
+sys.modules["_windtunnel"].__path__.extend(windtunnel.__path__)
+for name in ("adapters", "changes", "compiler.install", "distributed.install", "gpu.install", "observations.usage"):
+    importlib.import_module(f"_windtunnel.child.{name}")
 gc.freeze()  # Or each collection would touch, and so copy, all of torch.
 
 while line := sys.stdin.readline():

@@ -94,7 +94,7 @@ def measure(script: PathLike, *arguments: object, **options: Unpack[MeasureOptio
     """Run a few steps on the real device, beside the prediction: `measure("train.py").measured.step_seconds`."""
     python, against = as_path(options.get("python")), as_path(options.get("against"))
     job = make_job(command_words(script, arguments), options.get("m"))
-    saved = output_file("--save", options.get("save"), ".json")
+    saved, sandbox = output_file("--save", options.get("save"), ".json"), read_sandbox(options)
     report = measure_script(
         job,
         find_interpreter(python, job, oldest_torch="2.5"),
@@ -102,7 +102,7 @@ def measure(script: PathLike, *arguments: object, **options: Unpack[MeasureOptio
         gpu=named_gpu(options.get("gpu"), as_path(options.get("gpu_file"))),
         earlier=read_calibration(against) if against else None,
         limits=read_limits(options, options.get("host_memory")),
-        sandbox=read_sandbox(options),
+        sandbox=sandbox,
         output="stderr" if options.get("json") else "stdout",
         tell=tell,
     )

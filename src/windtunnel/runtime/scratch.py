@@ -109,5 +109,5 @@ def _python_programs(path: str) -> Iterator[str]:
 @functools.cache
 def _compile_child() -> None:
     """The sandbox keeps the child from storing our bytecode, and not every installer has."""
-    for package in () if sys.dont_write_bytecode else ("child", "core/trace", "core/allocator"):
+    for package in () if sys.dont_write_bytecode else ("child", "core"):
         compileall.compile_dir(Path(__file__).parents[1] / package, quiet=2)
