@@ -155,8 +155,8 @@ def explain_cut(
         message = f"Ctrl-C ended the script {when}, at {format_seconds(child.seconds)}."
     elif child.ending == "escaped":
         message = (
-            f"`{shlex.join(child.escaped)[:200]}` was started with a PYTHONPATH of its own, so it cannot be followed. "
-            "Add to that variable instead, as in PYTHONPATH=.:$PYTHONPATH, or call Python by its name, without a path."
+            f"`{shlex.join(child.escaped)[:200]}` cannot be followed: it has a PYTHONPATH of its own, or is older than "
+            "Python 3.10. Add to that variable, as in PYTHONPATH=.:$PYTHONPATH, or call Python without a path."
         )
     elif child.ending != "crashed":
         message = f"The script left abruptly with status {child.returncode} {when}, and its record is incomplete."

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ MAX_SECONDS_BETWEEN_GPU_PROCESSES = 120
 _FIND_PROCESSES_SECONDS = 0.2
 _FIND_ESCAPED_SECONDS = 2.0
 _PYTHON_START_SECONDS = 3.0
+_OLD_PYTHON = re.compile(r"python(2\.7|3\.\d)m?$")
 _ANSWER_SECONDS = 0.5
 _SAVE_SECONDS = 10.0
 _LOOK_SECONDS = 10.0
@@ -133,7 +135,9 @@ class Watch:
         with contextlib.suppress(OSError, psutil.Error):
             held = Path(f"/proc/{process.pid}/fd").iterdir()
             if self._scratch.stack not in map(os.readlink, held):
-                is_ours = self._scratch.site in process.environ().get("PYTHONPATH", "")
+                is_ours = self._scratch.site in process.environ().get("PYTHONPATH", "") and not _OLD_PYTHON.search(
+                    process.exe()
+                )
                 if _has_torch(process) and not is_ours and "torch_shm_manager" not in process.name():
                     return process.cmdline()
         return None

@@ -1,6 +1,6 @@
 """huggingface_hub (tried on 0.36 and 2.8): of a large checkpoint, only what gives its shapes is downloaded.
 
-The file has holes for the rest. It lies in the guard's layer, and fails the Hub's checksum, so no cache ever keeps it.
+The file has holes for the rest. It lies in the sandbox, and fails the Hub's checksum, so no cache ever keeps it.
 """
 
 import io
@@ -36,7 +36,7 @@ def install(gpu: VirtualGpu) -> None:
 
 def _download_headers(gpu: VirtualGpu, module: ModuleType) -> None:
     wrap(module, "_download_to_tmp_and_move", partial(_download, gpu), required=False)
-    # That store trusts a file by its name and size, and leaves a link where the guard looks for a download to keep.
+    # That store trusts a file by its name and size, and leaves a link where the sandbox looks for a download to keep.
     wrap(module, "publish_blob_to_shared_store", lambda *args, **kwargs: False, required=False)
 
 
