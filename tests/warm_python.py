@@ -49,6 +49,7 @@ config = Scratch(scratch).read_config()["sandbox"]
 confine(config | {"skip": ["ptrace"]}, words, with_overlay=False)
 sys.argv[:], sys.orig_argv[:] = words[1:], words
 sys.path[:1] = [os.path.dirname(os.path.abspath(words[1])), os.path.join(scratch, "site")]
+sys.modules["_windtunnel.child.frames"]._SCRIPT = os.path.abspath(words[1])
 sys.modules.pop("sitecustomize", None)
 import sitecustomize  # noqa: E402, F401
 

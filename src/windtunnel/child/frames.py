@@ -17,7 +17,7 @@ _CONSOLE_SCRIPTS = sysconfig.get_path("scripts") + os.sep
 # Python takes `__file__` away once the script has returned.
 _SCRIPT = os.path.abspath(sys.argv[0])
 # Python has imported it through a link in the scratch folder.
-_ENTRY = getattr(sys.modules.get("sitecustomize"), "__file__", None)
+_ENTRY = os.path.join(os.sep, "site", "sitecustomize.py")
 _MODULE_PLUMBING = os.path.join("torch", "nn", "modules", "module.py")
 
 
@@ -28,7 +28,7 @@ def is_ours(file: str) -> bool:
 @functools.cache
 def is_users(file: str) -> bool:
     """Whether the file is the user's own: not ours, not installed, not Python's and not generated."""
-    if is_ours(file) or file == _ENTRY or file.startswith(("<", _STANDARD_LIBRARY, _CONSOLE_SCRIPTS)):
+    if is_ours(file) or file.endswith(_ENTRY) or file.startswith(("<", _STANDARD_LIBRARY, _CONSOLE_SCRIPTS)):
         return False
     return not is_installed(file)
 

@@ -70,7 +70,7 @@ def with_entry(rehearsed, entry):
     return replace(rehearsed, seen=replace(rehearsed.seen, trace=Trace([entry, *rehearsed.seen.trace])))
 
 
-def test_a_carried_trace_gives_what_a_rehearsal_on_that_card_gives(on_a100):
+def test_a_carried_trace_gives_what_a_rehearsal_on_that_card_gives(on_a100, warm):
     """The A30 has half the SMs, and is too small."""
     carried, real = retarget(on_a100, AMPERES[0]), observe(replace(on_a100.setup, gpu=AMPERES[0]))
     sizes = [{each.size_bytes for each in rehearsed.seen.all(Alloc)} for rehearsed in (carried, real, on_a100)]
@@ -168,7 +168,7 @@ def test_refuses_before_anything_is_rehearsed(cli, script, words, reason):
 
 
 @pytest.mark.heavy
-def test_finds_card_count_micro_batch_and_accumulation(cli, script):
+def test_finds_card_count_micro_batch_and_accumulation(cli, warm, script):
     question = "--gpu a100 --cards a100,a100-40gb --gpus 8 --fit=--batch-size --fit-max 128 --global-batch 1024"
     report = cli("run", "--json", *question.split(), "--total-steps=100", "--deadline=20m", script(SOURCE)).json
     plans = {each["gpu"]: each for each in report["compare"]}
@@ -180,7 +180,7 @@ def test_finds_card_count_micro_batch_and_accumulation(cli, script):
 
 
 @pytest.mark.heavy
-def test_worked_out_accumulation_agrees_with_a_rehearsed_one(cli, script):
+def test_worked_out_accumulation_agrees_with_a_rehearsed_one(cli, warm, script):
     path = script("""
         import sys, torch
 
@@ -203,7 +203,7 @@ def test_worked_out_accumulation_agrees_with_a_rehearsed_one(cli, script):
 
 
 @pytest.mark.heavy
-def test_a_card_that_changes_what_the_script_does_is_rehearsed(cli, script):
+def test_a_card_that_changes_what_the_script_does_is_rehearsed(cli, warm, script):
     path = script("""
         import torch
 

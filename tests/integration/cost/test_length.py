@@ -92,7 +92,7 @@ def test_says_why_a_unit_cannot_be_turned_into_steps(entries, given, tokens, rea
         length_of(lambda n: entries, given, tokens=tokens)
 
 
-def test_a_rehearsal_is_costed_for_the_scripts_own_length(cli, script):
+def test_a_rehearsal_is_costed_for_the_scripts_own_length(cli, warm, script):
     path = script("""
         import torch
         from torch.optim import lr_scheduler
@@ -179,7 +179,7 @@ _DATA = """
     ],
     ids=["trainer", "lightning", "warm-up-schedule"],
 )
-def test_a_librarys_own_count_is_read(cli, script, library, source, basis):
+def test_a_librarys_own_count_is_read(cli, warm, script, library, source, basis):
     pytest.importorskip(library)
     cost = cli("run", "--json", script(textwrap.dedent(_DATA) + textwrap.dedent(source))).json["cost"]
     assert (cost["total_steps"], cost["length_basis"]) == (150, basis)

@@ -3,7 +3,7 @@
 import sys
 
 
-def test_the_largest_batch_is_confirmed_and_the_report_is_at_that_value(cli, script):
+def test_the_largest_batch_is_confirmed_and_the_report_is_at_that_value(cli, warm, script):
     train = script("""
         import sys
         import torch

@@ -37,7 +37,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("kind", LOOPS)
-def test_the_commands_agree(cli, script, monkeypatch, kind):
+def test_the_commands_agree(cli, warm, script, monkeypatch, kind):
     job, options = script(START + LOOPS[kind]), ("--json", "--python", sys.executable)
     run = cli("run", *options, "--gpu", "t4", "--steps", "all", job).json
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -84,7 +84,7 @@ for _ in range(100):
     assert "2 optimizer steps" in first_screen and "52.1 GiB allocated" in first_screen
 
 
-def test_a_script_that_recovers_from_a_full_card_is_judged_on_what_follows(rehearse):
+def test_a_script_that_recovers_from_a_full_card_is_judged_on_what_follows(rehearse, warm):
     outcome = rehearse(f"""{MODEL}
 rows = 1 << 20
 while True:
@@ -100,7 +100,7 @@ while True:
     assert f"{outcome.stderr.count('Tried to')} times" in finding(report, "out-of-memory-caught")["message"]
 
 
-def test_a_script_that_skips_every_batch_does_not_fit(rehearse):
+def test_a_script_that_skips_every_batch_does_not_fit(rehearse, warm):
     outcome = rehearse(f"""{MODEL}
 while True:
     try:
@@ -112,7 +112,7 @@ while True:
     assert outcome.status == 1 and memory["first_failure"]["step"] == 1 and memory["needed_bytes"] > 40 * GIB
 
 
-def test_growing_memory_gets_its_line_and_the_step_that_overflows(rehearse):
+def test_growing_memory_gets_its_line_and_the_step_that_overflows(rehearse, warm):
     body = f"""{MODEL}
 kept = []
 while True:
@@ -127,7 +127,7 @@ while True:
     assert finding(outcome.json, "memory-growth")["line"] == growth["line"]
 
 
-def test_growth_that_stops_is_not_a_leak_and_a_late_optimizer_is_awaited(rehearse):
+def test_growth_that_stops_is_not_a_leak_and_a_late_optimizer_is_awaited(rehearse, warm):
     report = rehearse(f"""{MODEL}
 import collections, itertools
 often, seldom = torch.optim.SGD(model[0].parameters(), lr=0.1), torch.optim.Adam(model[2].parameters())
@@ -143,7 +143,7 @@ for step in itertools.count(1):
     assert report["memory"]["by_category"]["optimizer_state_bytes"] == 2 * 4 * (4096 * 1024 + 1024)
 
 
-def test_inference_is_counted_in_forward_passes_and_its_guesses_are_named(rehearse):
+def test_inference_is_counted_in_forward_passes_and_its_guesses_are_named(rehearse, warm):
     body = f"""{MODEL}
 with torch.inference_mode():
     while True:
@@ -160,7 +160,7 @@ with torch.inference_mode():
     assert named == {"guessed-shape": line_of(body, "chosen"), "guessed-branch": line_of(body, "best =")}
 
 
-def test_an_evaluation_before_the_optimizer_exists_is_not_taken_for_the_job(rehearse):
+def test_an_evaluation_before_the_optimizer_exists_is_not_taken_for_the_job(rehearse, warm):
     report = rehearse(f"""{MODEL}
 with torch.no_grad():
     for _ in range(40):
@@ -207,7 +207,7 @@ with torch.no_grad():
         ),
     ],
 )
-def test_a_later_stage_that_does_not_fit_is_not_missed(rehearse, body):
+def test_a_later_stage_that_does_not_fit_is_not_missed(rehearse, warm, body):
     assert rehearse(MODEL + body).json["memory"]["fits"] is False
 
 
