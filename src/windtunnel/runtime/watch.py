@@ -51,7 +51,7 @@ class Watch:
         self._processes: list[psutil.Process] = []
         self._look_due, self._escape_due = _LOOK_SECONDS, _FIND_ESCAPED_SECONDS
         self._reminder_due = _FIRST_REMINDER_SECONDS if is_shown and os.isatty(2) else float("inf")
-        self._used_seconds = self._last_on_gpu = self._last_python = self._last_torch = 0.0
+        self._used_seconds = self._last_on_gpu = self._last_awaited = self._last_python = self._last_torch = 0.0
         self._was_idle = False
         self._named: set[str] = set()
         self.escaped: list[str] = []
@@ -91,6 +91,8 @@ class Watch:
         has_result = finished > 0 and self._training_pid() is None
         if not has_result:
             self._last_on_gpu = seconds
+        if not has_result and (not self._supervisor.has_command_ended or self._training_pid() is not None):
+            self._last_awaited = seconds
         if not self._supervisor.has_command_ended:
             self._last_python = self._last_torch = seconds
         elif cut := self._look_at_background(seconds):
@@ -108,7 +110,7 @@ class Watch:
         # A hung script is told from a slow one by the processor time that it uses.
         before, self._used_seconds = self._used_seconds, sum(map(_processor_seconds, self._processes))
         is_idle = abs(self._used_seconds - before) < _IDLE_SHARE_OF_A_CORE * _LOOK_SECONDS
-        if is_idle and (has_result or (self._supervisor.has_command_ended and self._training_pid() is None)):
+        if is_idle and seconds - self._last_awaited >= _LOOK_SECONDS:  # One that has just ended also seems idle.
             return "left-waiting"
         # Only an idle script is asked where it is: faulthandler can crash on a stack that changes as it reads.
         if is_idle and not self._was_idle and (where := _describe(self._ask_for_stack())) not in self._named:
