@@ -22,6 +22,7 @@ from windtunnel.core.results.measure import WARM_UP_STEPS, Calibration, MeasureR
 from windtunnel.core.results.run import RunReport
 from windtunnel.core.results.saved import decode_saved
 from windtunnel.core.secrets import mask_command
+from windtunnel.core.trace.steps import nearness_to_training
 from windtunnel.core.units.text import read_text
 from windtunnel.rehearsal import OLDEST_TORCH, Setup, rehearse
 from windtunnel.runtime import (
@@ -80,7 +81,6 @@ def calibrate(gpu: Gpu, path: Path) -> CalibratedGpu:
     return CalibratedGpu(**msgspec.structs.asdict(gpu), time_scale=scale)
 
 
-_KINDS = (None, "forward", "backward", "optimizer")
 _NO_CUDA = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are available")
 
 
@@ -121,7 +121,7 @@ def probe(
             msgspec.convert(json.loads(each.read_text()), Measured) for each in sorted(child.folder.glob("*.measured"))
         ]
     # Training decides. Without it, a failure does, and of failures a launcher's follows from its rank's.
-    probed = max(reversed(found), key=lambda each: _KINDS.index(each.step_kind), default=Measured())
+    probed = max(reversed(found), key=lambda each: nearness_to_training(each.step_kind), default=Measured())
     if probed.step_kind not in ("optimizer", "backward"):
         is_cut = child.ending not in ("exited", "stopped", "left-waiting") or (child.returncode and not found)
         probed = found[-1] if found and found[-1].failure else probed

@@ -10,11 +10,11 @@ from windtunnel.core.trace.entries import Alloc, End, Fact, Process
 from windtunnel.core.trace.file import read_trace
 from windtunnel.core.trace.notes import SkippingAhead
 from windtunnel.core.trace.shared import Frame
+from windtunnel.core.trace.steps import nearness_to_training
 from windtunnel.core.trace.trace import Trace
 
 _ENDS_EVERYTHING = ("bad-input", "unsupported-torch", "our-fault")
 _STOPPED_BY_US = ("steady", "steps", "growth", "budget")
-_KINDS = (None, "forward", "backward", "optimizer")
 _FAILURES = ("failed", "unrehearsable", "out-of-memory")
 
 
@@ -50,8 +50,7 @@ class _Recorded:
 
     @property
     def work(self) -> int:
-        """How near it comes to training: a position in `_KINDS`."""
-        return _KINDS.index(self.trace.steps.kind) if self.trace.steps.ends else 0
+        return nearness_to_training(self.trace.steps.kind) if self.trace.steps.ends else 0
 
     @property
     def was_cut(self) -> bool:
@@ -102,7 +101,7 @@ def _choose(recorded: list[_Recorded]) -> _Recorded:
     best = max(on_gpu, key=lambda each: (each.work, each.end.peak_reserved_bytes))
     first_cut = min((each.closed for each in on_gpu if each.was_cut), default=float("inf"))
     # A check of the GPU may come first, and the training then fail before it has allocated anything.
-    after = best.process.opened if best.work < _KINDS.index("backward") else float("inf")
+    after = best.process.opened if best.work < nearness_to_training("backward") else float("inf")
     failed = [each for each in recorded if each.has_failed and each.closed <= first_cut]
     failed = [each for each in failed if each.uses_gpu or each.closed > after]
     return max(failed, key=lambda each: each.process.started, default=best)

@@ -15,6 +15,7 @@ from typing import NoReturn
 from ...core.errors import InputError
 from ...core.scratch import Scratch
 from ...core.world import ALLOCATION_VARIABLE, WORLD_VARIABLE, Machine, find_world, list_devices, make_world
+from ..sandbox.confine import refusal_of
 
 _JOB_ID = "1"
 # From the manual pages of sbatch, srun and Open MPI's mpirun. Any other option takes a value.
@@ -263,11 +264,8 @@ def _mpi_variables(layout: _Layout, task: int) -> dict[str, str]:
 
 
 def _check_contained(scratch: Scratch, command: list[str]) -> None:
-    if scratch.read_config()["sandbox"] is not None:
-        from ..sandbox.confine import refusal_of
-
-        if reason := refusal_of(scratch, command):
-            raise InputError(f"{reason}.")
+    if reason := refusal_of(scratch, command):
+        raise InputError(f"{reason}.")
 
 
 def _execute(scratch: Scratch, command: list[str], options: dict[str, str]) -> NoReturn:

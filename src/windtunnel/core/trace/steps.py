@@ -11,6 +11,11 @@ _KINDS = ("forward", "backward", "optimizer")
 _ONE_OFF_RATIO = 1.5
 
 
+def nearness_to_training(kind: str | None) -> int:
+    """For choosing among processes by the kind of their steps. It is 0 for none."""
+    return 0 if kind is None else _KINDS.index(kind) + 1
+
+
 @dataclass(frozen=True)
 class Steps:
     kind: StepKind | None
